@@ -1,0 +1,99 @@
+"""Reading benchmark data from local files and from the Hub."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import pandas as pd
+
+from rdkv.errors import RdkvError
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RdkvError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise RdkvError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise RdkvError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+
+
+def read_text(path: Path) -> str:
+    with reading(path):
+        return path.read_text(encoding="utf-8-sig")
+
+
+def read_json(path: Path) -> Any:
+    with reading(path):
+        return json.loads(read_text(path))
+
+
+def read_jsonl(path: Path, fields: Mapping[str, Any], limit: int | None = None) -> list[dict[str, Any]]:
+    """The first `limit` records, each of which must have the `fields`, of the given types."""
+    records: list[dict[str, Any]] = []
+    with reading(path), path.open(encoding="utf-8-sig") as lines:
+        for number, line in enumerate(lines, 1):
+            if len(records) == limit:
+                break
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError as error:
+                raise RdkvError(f"{path}, line {number}: not one JSON object on a line ({error.msg})") from None
+            for name, kind in fields.items():
+                if not isinstance(record, dict) or not isinstance(record.get(name), kind) or record[name] == []:
+                    wanted = getattr(kind, "__name__", kind)
+                    raise RdkvError(f"{path}, line {number}: the record needs the field {name!r} ({wanted})")
+            records.append(record)
+    if not records:
+        raise RdkvError(f"{path} holds no records")
+    return records
+
+
+@contextmanager
+def from_hub(dataset: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, huggingface_hub.errors.LocalEntryNotFoundError) as error:
+        raise RdkvError(
+            f"cannot download the data set {dataset} ({type(error).__name__}); check the network and "
+            "`hf auth login`, or point data_dir at local data (docs/benchmarks.md)"
+        ) from None
+
+
+def hub_file(dataset: str, name: str) -> Path:
+    with from_hub(dataset):
+        return Path(huggingface_hub.hf_hub_download(dataset, name, repo_type="dataset"))
+
+
+def hub_rows(dataset: str, name: str) -> list[dict[Any, Any]]:
+    return pd.read_parquet(hub_file(dataset, name)).to_dict("records")
+
+
+def local_files(data_dir: Path, pattern: str) -> list[Path]:
+    paths = sorted(data_dir.glob(pattern))
+    if not paths:
+        raise RdkvError(f"data_dir has no {data_dir / pattern}; add it, or set data_dir=null to use the Hub")
+    return paths
+
+
+def essays(data_dir: Path | None) -> str:
+    """The prose that needles are hidden in, with white space collapsed."""
+    if data_dir:
+        texts = [read_text(path) for path in local_files(data_dir, "haystack/*.txt")]
+    else:
+        import datasets
+
+        with from_hub("baber/paul_graham_essays"):
+            texts = list(datasets.load_dataset("baber/paul_graham_essays", split="train")["text"])
+    text = " ".join(" ".join(texts).split())
+    if not text:
+        raise RdkvError("the haystack files are empty")
+    return text

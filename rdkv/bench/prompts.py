@@ -1,0 +1,47 @@
+"""From a task's text to token ids."""
+
+import os
+from typing import Any, NamedTuple
+
+TEMPLATE_DATE = "26 Jul 2024"  # some chat templates would otherwise print today's
+
+
+class Prompt(NamedTuple):
+    context: str
+    question: str  # with `question=hidden`, the context is compressed before this is seen
+    answer_prefix: str = ""  # opens the model's turn
+    chat: bool = True  # whether the model's chat template, if it has one, goes around context and question
+
+    def _texts(self, tokenizer: Any) -> tuple[str, str]:
+        """The model's input, and its part before the question."""
+        task = self.context + self.question
+        if not (self.chat and tokenizer.chat_template):
+            return task + self.answer_prefix, self.context
+        options = {"add_generation_prompt": True, "enable_thinking": False, "date_string": TEMPLATE_DATE}
+        whole, short = (
+            tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False, **options)
+            for text in (task, self.context + "\0")
+        )
+        return whole + self.answer_prefix, os.path.commonprefix([whole, short])
+
+    def ids(self, tokenizer: Any) -> list[int]:
+        return self._encode(tokenizer, self._texts(tokenizer)[0])
+
+    def context_length(self, tokenizer: Any) -> int:
+        """How many of `ids` lie wholly before the question."""
+        whole, context = (self._encode(tokenizer, text) for text in self._texts(tokenizer))
+        return min(len(os.path.commonprefix([whole, context])), len(whole) - 1)  # type: ignore[type-var]
+
+    def _encode(self, tokenizer: Any, text: str) -> list[int]:
+        ids = encode(tokenizer, text)
+        return ids if self.chat and tokenizer.chat_template else with_bos(tokenizer, ids)
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def with_bos(tokenizer: Any, ids: list[int]) -> list[int]:
+    """Exactly one start token, for the tokenizers that add one."""
+    bos = [tokenizer.bos_token_id]
+    return bos + ids if tokenizer.encode("a")[:1] == bos and ids[:1] != bos else ids

@@ -1,0 +1,106 @@
+"""Allocators: a width for every unit, so that weighted distortion is low and the budget always holds.
+
+A unit climbs the list of widths one *step* at a time. Every allocator ranks all steps by the distortion
+that they remove for each bit, in one stable sort: equal steps go to the earlier unit.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rdkv.errors import RdkvError, check_choice, check_range
+
+WIDTHS = (0, 2, 4, 6, 8, 16)
+
+
+def step_gains(distortion: Tensor, rates: Tensor) -> Tensor:
+    """Distortion removed per bit by each step, on the curve's lower convex hull: [..., W] -> [..., W - 1].
+
+    A poor step that opens the way to a good one shares the gain of the two, so gains never rise along a
+    unit's steps and a sort keeps them in order.
+    """
+    if distortion.shape[-1] == 1:
+        return distortion[..., :0]
+    # chord[a, i] joins width a to width i + 1; the hull's slope is min over a <= i of max over b >= i.
+    drop = distortion[..., :-1, None] - distortion[..., None, 1:]
+    chord = drop / (rates[..., None, 1:] - rates[..., :-1, None])
+    backward = torch.ones(chord.shape[-2:], dtype=torch.bool, device=chord.device).tril(-1)
+    steepest = chord.masked_fill(backward, -torch.inf).flip(-1).cummax(-1).values.flip(-1)
+    return steepest.masked_fill(backward, torch.inf).amin(-2)
+
+
+def _rank_steps(weights: Tensor, distortion: Tensor, rates: Tensor, budget: Tensor) -> tuple[Tensor, ...]:
+    """The order of the steps [G, N * (W - 1)], their costs [G, N, W - 1] and the bits left for them [G, 1]."""
+    # Units of weight 0 still climb together, rather than one of them taking every step first.
+    relative = (weights / weights.amax(-1, keepdim=True).clamp(min=1e-37)).clamp(min=1e-24)
+    gains = relative[..., None] * step_gains(distortion, rates)
+    order = gains.flatten(1).argsort(dim=-1, descending=True, stable=True)
+    floor = rates[..., 0].expand_as(weights).sum(-1, keepdim=True)
+    return order, rates.diff().expand_as(gains), budget[:, None] - floor
+
+
+def _affordable(order: Tensor, costs: Tensor, left: Tensor) -> Tensor:
+    """Mark the longest run of steps, in `order`, whose costs fit."""
+    fits = costs.flatten(1).gather(1, order).cumsum(1) <= left
+    return torch.empty_like(fits).scatter_(1, order, fits).view(costs.shape)
+
+
+@dataclass(frozen=True)
+class Allocator(ABC):
+    """`widths` are the choices, where 0 evicts; `key_share` is the part of a head's budget that keys get."""
+
+    widths: tuple[int, ...] = (0, 2, 4, 8, 16)
+    key_share: float = 0.5
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.widths, list | tuple):
+            raise RdkvError(f"allocator.widths must be a list such as [0,2,4,8,16], not {self.widths!r}")
+        for width in self.widths:
+            check_choice("width in allocator.widths", width, WIDTHS)
+        object.__setattr__(self, "widths", tuple(sorted({int(width) for width in self.widths})))
+        if not any(self.widths):
+            raise RdkvError("allocator.widths needs a width above 0, or nothing can be kept")
+        check_range("allocator.key_share", self.key_share, 0.01, 0.99, "the keys' share of the budget")
+
+    @abstractmethod
+    def __call__(self, weights: Tensor, distortion: Tensor, rates: Tensor, budget: Tensor) -> Tensor:
+        """Indices into the widths, [G, N], for G separate budgets [G] over N units with weights [G, N].
+
+        `distortion` and the rising whole-number `rates` broadcast to [G, N, W]. The budget must cover
+        every unit's first width.
+        """
+
+
+@dataclass(frozen=True)
+class WaterFilling(Allocator):
+    """Reverse water-filling: take every step above the lowest water level that the budget allows."""
+
+    def __call__(self, weights: Tensor, distortion: Tensor, rates: Tensor, budget: Tensor) -> Tensor:
+        return _affordable(*_rank_steps(weights, distortion, rates, budget)).sum(-1)
+
+
+@dataclass(frozen=True)
+class Greedy(Allocator):
+    """Take the best step that still fits until none does: water-filling, and then the change is spent too."""
+
+    def __call__(self, weights: Tensor, distortion: Tensor, rates: Tensor, budget: Tensor) -> Tensor:
+        order, costs, left = _rank_steps(weights, distortion, rates, budget)
+        taken = torch.zeros_like(costs, dtype=torch.bool)
+        # A round ends at a step that does not fit, and no step of that size can fit later.
+        for _ in range(costs.shape[-1]):
+            blocked = (~taken & (costs > left[..., None])).cumsum(-1) > 0
+            open_steps = ~taken & ~blocked
+            chosen = open_steps & _affordable(order, costs * open_steps, left)
+            left = left - (costs * chosen).sum((1, 2))[:, None]
+            taken |= chosen
+        return taken.sum(-1)
+
+
+@dataclass(frozen=True)
+class Uniform(Greedy):
+    """Ignore the weights. Where the budget falls between two widths, the earlier units get the wider one."""
+
+    def __call__(self, weights: Tensor, distortion: Tensor, rates: Tensor, budget: Tensor) -> Tensor:
+        return super().__call__(torch.ones_like(weights), distortion, rates, budget)

@@ -1,0 +1,119 @@
+"""A run's folder. Finished work is appended at once, and the same configuration resumes from it."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import yaml
+from filelock import FileLock, Timeout
+
+from rdkv.bench.base import Record
+from rdkv.bench.data import read_text
+from rdkv.errors import RdkvError
+
+FORMAT_VERSION = 1
+NOT_SETTINGS = ("format_version", "environment")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def job_id(key: Record) -> str:
+    return "/".join(map(str, key.values()))
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(read_text(folder / "config.yaml"))
+    except yaml.YAMLError:
+        config = None
+    if not isinstance(config, dict) or config.get("format_version") != FORMAT_VERSION:
+        raise RdkvError(f"{folder} is not a run that this rdkv can read (format {FORMAT_VERSION}); choose another out=")
+    return config
+
+
+def read_records(path: Path) -> tuple[list[Record], int]:
+    """The records of every job that was written whole, and the bytes that they take."""
+    records: list[Record] = []
+    whole = size = whole_size = 0
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.endswith(b"\n"):
+                break
+            size += len(line)
+            if line.strip():
+                try:
+                    records.append(json.loads(line))
+                    complete = len(records) - whole == records[-1]["job_lines"]
+                except (ValueError, KeyError, TypeError):
+                    raise RdkvError(
+                        f"{path}, line {number} is damaged; delete it and all later lines to resume"
+                    ) from None
+                if complete:
+                    whole, whole_size = len(records), size
+    return records[:whole], whole_size
+
+
+class Store:
+    def __init__(self, folder: Path, settings: dict[str, Any], environment: dict[str, Any]) -> None:
+        self.folder, self.samples = folder, folder / "samples.jsonl"
+        if (folder / "config.yaml").exists():
+            saved = read_config(folder)
+            changed = differences({k: v for k, v in saved.items() if k not in NOT_SETTINGS}, settings)
+            if changed:
+                raise RdkvError(f"{folder} holds a run with another {', '.join(changed)}; choose another out=")
+        elif self.samples.exists() or (folder / "summary.csv").exists():
+            raise RdkvError(f"{folder} holds results but no config.yaml; choose another out=")
+        else:
+            config = {"format_version": FORMAT_VERSION, **settings, "environment": environment}
+            write_atomically(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        self.samples.touch()
+        self.records, size = read_records(self.samples)
+        os.truncate(self.samples, size)  # a job that was cut off is run again
+
+    def append(self, key: Record, records: list[Record]) -> None:
+        records = [{**key, **record, "job": job_id(key), "job_lines": len(records)} for record in records]
+        with self.samples.open("a", encoding="utf-8", newline="\n") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+            file.flush()
+            os.fsync(file.fileno())
+        self.records += records
+
+    def write_summary(self, summary: pd.DataFrame) -> None:
+        write_atomically(
+            self.folder / "summary.csv", summary.to_csv(index=False, float_format="%.6g", lineterminator="\n")
+        )
+
+
+def differences(saved: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    """Dotted names of the settings that differ. A missing one counts as null, so later versions can add some."""
+    names = []
+    for key in dict.fromkeys([*saved, *given]):
+        old, new = saved.get(key), given.get(key)
+        if isinstance(old, dict) or isinstance(new, dict):
+            names += [f"{key}.{name}" for name in differences(old or {}, new or {})]
+        elif old != new:
+            names.append(key)
+    return names
+
+
+@contextmanager
+def open_store(folder: Path, settings: dict[str, Any], environment: dict[str, Any]) -> Iterator[Store]:
+    """The lock is the operating system's, so a killed run leaves none behind."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock", timeout=0):
+            yield Store(folder, settings, environment)
+    except Timeout:
+        raise RdkvError(f"another run is writing to {folder}; wait for it, or choose another out=") from None
+    except OSError as error:
+        raise RdkvError(
+            f"{error} (results in {folder}); finished samples are kept, and the same command resumes"
+        ) from None

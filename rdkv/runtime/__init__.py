@@ -1,0 +1,1 @@
+"""The transformers cache and attention function, prefill, and the decode loop."""

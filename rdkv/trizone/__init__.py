@@ -1,0 +1,1 @@
+"""The packed layout and attention over it."""

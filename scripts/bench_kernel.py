@@ -1,0 +1,132 @@
+"""Time one layer's decode attention on a GPU, beside cuDNN and flash attention on the 16-bit cache.
+
+python scripts/bench_kernel.py --out results/kernel/summary.csv
+
+Llama-3.1-8B's heads, bfloat16. A timing is one CUDA graph over 32 layers' distinct memory, so that nothing
+is served from L2, divided by 32. Ours includes all three kernels: fold and append, attend, merge.
+"""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from rdkv.compress import Allocation, Budget, LayerStates, Method, MinMax
+from rdkv.trizone.kernels.attention import attend
+from rdkv.trizone.layout import Packed, Stored
+from rdkv.trizone.pack import pack
+from rdkv.trizone.zones import Row, Zones
+
+LAYERS, HEADS, GROUP, DIM = 32, 8, 4, 128
+REPLAYS, GENERATED = 20, 32  # zone C starts with GENERATED tokens, and each replay adds one
+MIXES = Path(__file__).parents[1] / "results/kernel/width_mixes.json"
+
+
+def noise(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def microseconds(calls: list[Callable[[], Tensor]]) -> float:
+    graph, times = torch.cuda.CUDAGraph(), []
+    calls[0]()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    for _ in range(REPLAYS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        times.append((start, end))
+    torch.cuda.synchronize()
+    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in times) / len(calls)
+
+
+def real_allocation(layer: int, length: int) -> Allocation:
+    """Each head takes the shares of widths that a head of a trained model was given."""
+    mixes = json.loads(MIXES.read_text())
+    heads = [mixes["heads"][(layer * HEADS + head) % len(mixes["heads"])] for head in range(HEADS)]
+
+    def stretch(counts: list[int], size: int) -> Tensor:
+        widths = torch.tensor(mixes["widths"]).repeat_interleave(torch.tensor(counts))
+        return widths[torch.arange(size) * len(widths) // size][torch.randperm(size)]
+
+    sides = (("tokens", length), ("channels", DIM))
+    return Allocation(*(torch.stack([stretch(head[side], size) for head in heads]).cuda() for side, size in sides))
+
+
+def packed_layers(mix: str, length: int, share: float) -> list[Packed]:
+    layers = []
+    for layer in range(LAYERS):
+        states = LayerStates(noise(HEADS * GROUP, 32, DIM), *noise(2, HEADS, length, DIM), DIM**-0.5)
+        real = mix == "real"
+        allocation = real_allocation(layer, length) if real else Method().allocate(states, Budget(share), Stored())
+        layers.append(pack(states, allocation, MinMax()))
+    return layers
+
+
+def time_ours(layers: list[list[Row]]) -> float:
+    batch, calls = len(layers[0]), []
+    step = (noise(batch, 1, HEADS * GROUP, DIM), *noise(2, batch, 1, HEADS, DIM))
+    for rows in layers:
+        zones = Zones(rows, "triton")
+        tails = torch.tensor(zones.tail_table(REPLAYS + 1), device="cuda")
+        calls.append(partial(attend, *step, zones.segments, tails, DIM**-0.5))
+    return microseconds(list(calls))
+
+
+def time_packed(layers: list[Packed], batch: int) -> float:
+    def row(packed: Packed) -> Row:
+        return Row((replace(packed, pool=packed.pool.clone()),), noise(2, HEADS, GENERATED, DIM), GENERATED)
+
+    return time_ours([[row(packed) for _ in range(batch)] for packed in layers])
+
+
+def time_dense(length: int, batch: int) -> dict[str, float]:
+    layers = min(LAYERS, max(2, 2**20 // (length * batch)))  # at least 4 GB, or all layers
+    caches, query = noise(layers, 2, batch, HEADS, length, DIM), noise(batch, HEADS * GROUP, 1, DIM)
+    times = {"rdkv": time_ours([[Row.whole(*row) for row in cache.unbind(1)] for cache in caches])}
+    for name, backend in (("cudnn", SDPBackend.CUDNN_ATTENTION), ("flash", SDPBackend.FLASH_ATTENTION)):
+        with sdpa_kernel(backend):
+            sdpa = partial(F.scaled_dot_product_attention, enable_gqa=True)
+            times[name] = microseconds([partial(sdpa, query, *cache) for cache in caches])
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--lengths", type=int, nargs="+", default=[8192, 32768, 131072])
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--out", type=Path)
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
+    torch.manual_seed(0)
+    rows = []
+    for length in args.lengths:
+        for mix in ("flat", "real"):
+            layers = packed_layers(mix, length, json.loads(MIXES.read_text())["budget"])
+            size = statistics.mean(packed.nbytes for packed in layers)
+            rows += [(length, batch, mix, "rdkv", batch * size, time_packed(layers, batch)) for batch in args.batches]
+        for batch in args.batches:
+            if length * batch <= 2**20:
+                size = batch * 2 * HEADS * length * DIM * 2
+                rows += [(length, batch, "16-bit", name, size, us) for name, us in time_dense(length, batch).items()]
+    table = pd.DataFrame(rows, columns=["length", "batch", "cache", "kernel", "bytes", "us"]).astype({"bytes": int})
+    table = table.assign(tb_per_s=table["bytes"] / table["us"] / 1e6, device=torch.cuda.get_device_name()).round(2)
+    print(table.to_string(index=False))
+    if args.out:
+        table.to_csv(args.out, index=False)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""Every kernel compiles for sm_90. The interpreter accepts programs that the compiler does not."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+PROGRAM = """
+import torch
+from offline_gpu import compile_launches
+compiled = compile_launches()
+from rdkv.runtime import fused_ops as ops
+from rdkv.trizone.kernels.attention import attend
+from tiny import tiny_model
+
+for dtype, group, dim, packs in [(torch.bfloat16, 4, 128, 1), (torch.float16, 7, 80, 2), (torch.float32, 1, 64, 0)]:
+    queries, keys = (torch.zeros(1, 1, heads, dim, dtype=dtype) for heads in (2 * group, 2))
+    attend(queries, keys, keys, torch.zeros(1, packs, 2, 8).long(), torch.zeros(1, 4).long(), 0.1)
+for kind, dtype in [("qwen2", torch.bfloat16), ("qwen3", torch.float16)]:
+    block = tiny_model(kind, dtype, device="cpu").model.layers[0]
+    attention, mlp, norm = block.self_attn, block.mlp, block.input_layernorm
+    for tokens in (1, 3):
+        x = torch.zeros(tokens, 64, dtype=dtype)
+        q, k, v = ops.project(x, norm, (attention.q_proj, attention.k_proj, attention.v_proj))
+        norms = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
+        ops.rotate(q.view(1, tokens, -1, 32), k.view(1, tokens, -1, 32), x, x, *norms)
+        ops.add_projection(x, ops.gated(x, norm, mlp.gate_proj, mlp.up_proj), mlp.down_proj)
+assert all(kernel.asm["cubin"] and kernel.metadata.shared < 100_000 for kernel in compiled)
+assert "mma.sync" in compiled[1].asm["ptx"] and "cp.async.cg" in compiled[1].asm["ptx"]
+print(*sorted({kernel.name for kernel in compiled}))
+"""
+
+
+def test_every_kernel_compiles_for_sm_90():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run(
+        [sys.executable, "-c", PROGRAM], cwd=Path(__file__).parent, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert result.stdout.split() == [f"{name}_kernel" for name in ("attend", "fold", "gate", "matvec", "merge", "norm", "rope")]

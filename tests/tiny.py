@@ -1,0 +1,32 @@
+"""Two-layer random models whose weights are large enough for mistakes to show in the logits."""
+
+import torch
+from reference import DEVICE
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import rdkv  # noqa: F401 (registers the attention function)
+
+VOCABULARY = 128
+
+
+def tiny_model(kind="llama", dtype=torch.float32, attention="rdkv", device=DEVICE, **changes):
+    torch.manual_seed(1)
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    shape |= {"head_dim": 32, "num_hidden_layers": 2, "vocab_size": VOCABULARY, "initializer_range": 0.2}
+    shape |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0, "max_position_embeddings": 4096}
+    config = AutoConfig.for_model(kind, **shape | changes)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=dtype)
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "bias" in name:  # these start as ones and zeros, which would hide their absence
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model.to(device).eval().requires_grad_(False)
+
+
+def token_ids(length, rows=1, seed=0):
+    return torch.randint(1, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+
+
+def left_padded(prompts, pad=0):
+    longest = max(prompt.shape[1] for prompt in prompts)
+    ids = torch.cat([torch.nn.functional.pad(p, (longest - p.shape[1], 0), value=pad) for p in prompts])
+    return ids, torch.stack([torch.arange(longest) >= longest - p.shape[1] for p in prompts]).to(ids)
