@@ -98,7 +98,8 @@ def time_dense(length: int, batch: int) -> dict[str, float]:
     for name, backend in (("cudnn", SDPBackend.CUDNN_ATTENTION), ("flash", SDPBackend.FLASH_ATTENTION)):
         with sdpa_kernel(backend):
             sdpa = partial(F.scaled_dot_product_attention, enable_gqa=True)
-            times[name] = microseconds([partial(sdpa, query, *cache) for cache in caches])
+            forms = (query, query.view(batch, HEADS, GROUP, DIM))  # a group as heads, or as tokens of one head
+            times[name] = min(microseconds([partial(sdpa, form, *cache) for cache in caches]) for form in forms)
     return times
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rdkv.trizone.kernels import common
+from rdkv import kernel_tools
 
 
 def compile_launches():
@@ -23,6 +23,6 @@ def compile_launches():
             get_current_target=lambda: GPUTarget("cuda", 90, 32),
         )
     )
-    common.is_hopper = lambda device: True
-    common.multiprocessors = lambda device: 132
+    kernel_tools.is_hopper = lambda device: True
+    kernel_tools.multiprocessors = lambda device: 132
     return compiled

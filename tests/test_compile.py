@@ -25,6 +25,8 @@ for kind, dtype in [("qwen2", torch.bfloat16), ("qwen3", torch.float16)]:
         norms = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
         ops.rotate(q.view(1, tokens, -1, 32), k.view(1, tokens, -1, 32), x, x, *norms)
         ops.add_projection(x, ops.gated(x, norm, mlp.gate_proj, mlp.up_proj), mlp.down_proj)
+from rdkv.compress.probe_kernel import attention_received
+attention_received(torch.zeros(2, 4, 32, 128).bfloat16(), torch.zeros(2, 99, 128).bfloat16(), 0.1)
 assert all(kernel.asm["cubin"] and kernel.metadata.shared < 100_000 for kernel in compiled)
 assert "mma.sync" in compiled[1].asm["ptx"] and "cp.async.cg" in compiled[1].asm["ptx"]
 print(*sorted({kernel.name for kernel in compiled}))
@@ -37,4 +39,4 @@ def test_every_kernel_compiles_for_sm_90():
         [sys.executable, "-c", PROGRAM], cwd=Path(__file__).parent, env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr[-3000:]
-    assert result.stdout.split() == [f"{name}_kernel" for name in ("attend", "fold", "gate", "matvec", "merge", "norm", "rope")]
+    assert result.stdout.split() == [f"{name}_kernel" for name in ("attend", "fold", "gate", "matvec", "merge", "norm", "probe", "rope")]

@@ -6,6 +6,7 @@ that they remove for each bit, in one stable sort: equal steps go to the earlier
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -23,19 +24,22 @@ def step_gains(distortion: Tensor, rates: Tensor) -> Tensor:
     """
     if distortion.shape[-1] == 1:
         return distortion[..., :0]
-    # chord[a, i] joins width a to width i + 1; the hull's slope is min over a <= i of max over b >= i.
-    drop = distortion[..., :-1, None] - distortion[..., None, 1:]
-    chord = drop / (rates[..., None, 1:] - rates[..., :-1, None])
-    backward = torch.ones(chord.shape[-2:], dtype=torch.bool, device=chord.device).tril(-1)
-    steepest = chord.masked_fill(backward, -torch.inf).flip(-1).cummax(-1).values.flip(-1)
-    return steepest.masked_fill(backward, torch.inf).amin(-2)
+    # chord[a, b] joins width a to width b + 1; the hull's slope at step i is min over a <= i of max over b >= i.
+    chord = (distortion[..., :-1, None] - distortion[..., None, 1:]) / (rates[..., None, 1:] - rates[..., :-1, None])
+    spans, otherwise = _spanning_chords(chord.shape[-1], chord.device)
+    return torch.where(spans, chord[..., None, :, :], otherwise).amax(-1).amin(-1)
+
+
+@cache
+def _spanning_chords(steps: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    i, a, b = torch.meshgrid([torch.arange(steps, device=device)] * 3, indexing="ij")
+    return (a <= i) & (i <= b), torch.where(a <= i, -torch.inf, torch.inf)
 
 
 def _rank_steps(weights: Tensor, distortion: Tensor, rates: Tensor, budget: Tensor) -> tuple[Tensor, ...]:
     """The order of the steps [G, N * (W - 1)], their costs [G, N, W - 1] and the bits left for them [G, 1]."""
     # Units of weight 0 still climb together, rather than one of them taking every step first.
-    relative = (weights / weights.amax(-1, keepdim=True).clamp(min=1e-37)).clamp(min=1e-24)
-    gains = relative[..., None] * step_gains(distortion, rates)
+    gains = weights.clamp(min=1e-28)[..., None] * step_gains(distortion, rates)
     order = gains.flatten(1).argsort(dim=-1, descending=True, stable=True)
     floor = rates[..., 0].expand_as(weights).sum(-1, keepdim=True)
     return order, rates.diff().expand_as(gains), budget[:, None] - floor
@@ -43,7 +47,10 @@ def _rank_steps(weights: Tensor, distortion: Tensor, rates: Tensor, budget: Tens
 
 def _affordable(order: Tensor, costs: Tensor, left: Tensor) -> Tensor:
     """Mark the longest run of steps, in `order`, whose costs fit."""
-    fits = costs.flatten(1).gather(1, order).cumsum(1) <= left
+    ordered = costs.flatten(1).gather(1, order)
+    # One scan over all budgets, less each one's start: PyTorch scans a few long rows ten times slower.
+    spent = ordered.flatten().cumsum(0).view_as(ordered)
+    fits = spent <= left + (spent[:, :1] - ordered[:, :1])
     return torch.empty_like(fits).scatter_(1, order, fits).view(costs.shape)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from rdkv.compress.quantizer import Quantizer
 from rdkv.compress.states import LayerStates
+from rdkv.devices import constant
 from rdkv.errors import check_choice, check_count, check_range
 
 FIT_WIDTHS = (2, 3, 4, 5, 6)  # RateQuant fits its curve on these
@@ -25,16 +25,15 @@ class Distortion(Protocol):
     def __call__(self, states: LayerStates, quantizer: Quantizer, widths: Sequence[int]) -> Curves: ...
 
 
-@lru_cache(maxsize=256)
-def constant(numbers: tuple[int, ...], device: torch.device) -> Tensor:
-    """Small integers on the device. Cached, because each copy from the host waits for the GPU."""
-    with torch.inference_mode(False):
-        return torch.tensor(numbers, device=device)
+def _lossy(widths: Sequence[int]) -> tuple[int, ...]:
+    return tuple(width for width in widths if 0 < width < 16)
 
 
-def _pin_ends(curve: Tensor, bits: Tensor) -> Tensor:
-    """Width 0 loses everything, 16 nothing, and more bits never lose more."""
-    return curve.clamp(max=1).masked_fill(bits == 0, 1).masked_fill(bits == 16, 0).cummin(-1).values
+def _curves(errors: Tensor, widths: Sequence[int]) -> Curves:
+    """From errors [2, lossy widths]. Width 0 loses everything, 16 nothing, and more bits never lose more."""
+    ends = constant(((1, 0), (1, 0)), errors.device)
+    curves = torch.cat([ends[:, :1], errors, ends[:, 1:]], dim=1).cummin(1).values
+    return Curves(*curves[:, int(0 not in widths) : None if 16 in widths else -1])
 
 
 def fit_exponential(bits: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,9 +54,8 @@ class Fixed:
         check_range("distortion.beta", self.beta, 1, 100, "the factor by which a bit cuts the error")
 
     def __call__(self, states: LayerStates, quantizer: Quantizer, widths: Sequence[int]) -> Curves:
-        bits = constant(tuple(widths), states.keys.device)
-        curve = _pin_ends(self.beta ** -bits.float(), bits)
-        return Curves(curve, curve)
+        errors = tuple(self.beta**-width for width in _lossy(widths))
+        return _curves(constant((errors, errors), states.keys.device), widths)
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class Calibrated:
 
     form: str = "table"
     source: str = "prompt"
-    tokens: int = 1024
+    tokens: int = 512
 
     def __post_init__(self) -> None:
         check_choice("distortion.form", self.form, ("table", "exponential"))
@@ -78,22 +76,21 @@ class Calibrated:
 
     def __call__(self, states: LayerStates, quantizer: Quantizer, widths: Sequence[int]) -> Curves:
         device = states.keys.device
-        bits = constant(tuple(widths), device)
         if self.form == "table":
-            errors = self._errors(states, quantizer, bits)
-        else:
-            fit_bits = constant(FIT_WIDTHS, device)
-            alpha, beta = fit_exponential(fit_bits, self._errors(states, quantizer, fit_bits))
-            errors = alpha * beta**-bits
-        return Curves(*_pin_ends(errors, bits))
+            return _curves(measure_errors(states, quantizer, _lossy(widths), self.tokens), widths)
+        alpha, beta = fit_exponential(constant(FIT_WIDTHS, device), measure_errors(states, quantizer, FIT_WIDTHS, self.tokens))
+        return _curves(alpha * beta ** -constant(_lossy(widths), device), widths)
 
-    def _errors(self, states: LayerStates, quantizer: Quantizer, bits: Tensor) -> Tensor:
-        """[2, W]: for keys, MSE over variance averaged over channels; for values, error over energy."""
-        stride = -(-states.keys.shape[1] // self.tokens)
-        keys, values = states.keys[:, ::stride], states.values[:, ::stride]
-        bits = bits.view(-1, 1, 1, 1)
-        key_error = (quantizer.keys(keys, bits).dequantize() - keys).square().mean((1, 2))  # [W, D]
-        value_error = (quantizer.values(values, bits).dequantize() - values).square().mean((1, 2, 3))
-        variance = keys.float().var((0, 1), correction=0).clamp(min=TINY)
-        energy = values.float().square().mean().clamp(min=TINY)
-        return torch.stack([(key_error / variance).clamp(max=1).mean(1), value_error / energy])
+
+def measure_errors(states: LayerStates, quantizer: Quantizer, widths: tuple[int, ...], tokens: int) -> Tensor:
+    """[2, W]: for keys, MSE over variance averaged over channels; for values, error over energy."""
+    if not widths:
+        return states.keys.new_empty(2, 0, dtype=torch.float32)
+    stride = -(-states.keys.shape[1] // tokens)
+    keys, values = states.keys[:, ::stride], states.values[:, ::stride]
+    bits = constant(widths, keys.device, torch.long).view(-1, 1, 1, 1)
+    key_error = quantizer.keys(keys, bits).dequantize().sub_(keys).square_().mean((1, 2))  # [W, D]
+    value_error = quantizer.values(values, bits).dequantize().sub_(values).square_().mean((1, 2, 3))
+    variance = keys.float().var((0, 1), correction=0).add_(TINY)
+    energy = values.float().square().mean().add_(TINY)
+    return torch.stack([(key_error / variance).clamp_(max=1).mean(1), value_error / energy])

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from rdkv.compress.allocator import Allocator, WaterFilling
 from rdkv.compress.budget import Accounting, Budget, dense_bits
-from rdkv.compress.distortion import Calibrated, Distortion, constant
+from rdkv.compress.distortion import Calibrated, Distortion
 from rdkv.compress.quantizer import MinMax, Quantizer
 from rdkv.compress.states import LayerStates
 from rdkv.compress.weighting import AttentionMass, Weighting
+from rdkv.devices import constant
 from rdkv.errors import RdkvError, check_choice
 
 SINK_TOKENS = 4
@@ -60,11 +61,11 @@ class Method:
         device, widths = states.keys.device, self.allocator.widths
         weights = states.measure(self.weighting)
         curves = states.measure(self.distortion, self.quantizer, widths)
-        bits = constant(widths, device)
+        bits = constant(widths, device, torch.long)
         head_bits = budget.head_bits(length, dim)
 
         value_bits = int((head_bits - accounting.reserve(widths, dim)) * (1 - self.allocator.key_share) + 1e-6)
-        value_rates = constant(tuple(accounting.value_rate(width, dim) for width in widths), device)
+        value_rates = constant(tuple(accounting.value_rate(width, dim) for width in widths), device, torch.long)
         value_budget = torch.full((heads,), value_bits, device=device)
         levels = self.allocator(_ends_first(weights.tokens), curves.values, value_rates, value_budget)
         tokens = bits[_ends_first(levels)]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rdkv.compress.states import LayerStates
+from rdkv.devices import constant, triton_runs_on
 from rdkv.errors import RdkvError, check_choice, check_count
 
 PROBE_ELEMENTS = 1 << 25  # attention probabilities held at once (128 MiB)
@@ -24,6 +25,10 @@ class Weighting(Protocol):
 
 def attention_received(probes: Tensor, keys: Tensor, scale: float) -> Tensor:
     """Causal attention that the last W queries [H, G, W, D] pay to each key, summed: [H, T]."""
+    if keys.dtype != torch.float32 and triton_runs_on(keys.device):
+        from rdkv.compress import probe_kernel
+
+        return probe_kernel.attention_received(probes, keys, scale)
     _, group, window, _ = probes.shape
     length = keys.shape[1]
     future = torch.ones(window, window, dtype=torch.bool, device=keys.device).triu(1).repeat(group, 1)
@@ -80,5 +85,5 @@ class AttentionMass:
                 moving_average(mass, self.pool) * _spread(states.values, 2),
                 norms * dim**-0.5 * _spread(states.keys, 1),
             )
-        viewers = torch.arange(length, 0, -1, device=mass.device).clamp(max=window)
-        return Weights(moving_average(mass / viewers, self.pool), norms.square() / (group * window * length))
+        mass[:, -window:].mul_(constant(tuple(window / viewers for viewers in range(window, 0, -1)), mass.device))
+        return Weights(moving_average(mass / window, self.pool), norms.square() / (group * window * length))

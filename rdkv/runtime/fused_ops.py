@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from rdkv.trizone.kernels.common import is_hopper, next_power_of_2, start_next_kernel, wait_for_inputs
+from rdkv.kernel_tools import is_hopper, next_power_of_2, start_next_kernel, wait_for_inputs
 
-MATVEC_ELEMENTS = 16384  # weights that one program holds in registers
+MATVEC_ELEMENTS = 32768  # weights that one program holds in registers
 MATVEC_WARPS = 8
 GATE_BLOCK = 2048
 

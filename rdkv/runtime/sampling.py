@@ -9,6 +9,14 @@ from torch import Tensor
 from rdkv.errors import check_count, check_range
 
 
+def _argmax(logits: Tensor) -> Tensor:
+    """In two stages: PyTorch gives a whole row to one block of threads."""
+    block = math.gcd(logits.shape[-1], 256)
+    peaks, places = logits.unflatten(-1, (-1, block)).max(-1)
+    best = peaks.argmax(-1, keepdim=True)
+    return places.gather(1, best).add_(best, alpha=block)[:, 0]
+
+
 @dataclass(frozen=True)
 class Sampler:
     do_sample: bool = False
@@ -25,7 +33,7 @@ class Sampler:
 
     def __call__(self, logits: Tensor, done: Tensor) -> Tensor:
         """Tokens [B] for logits [B, vocabulary]. Rows that are `done` get the pad token; `done` is updated."""
-        tokens = self._draw(logits) if self.do_sample else logits.argmax(-1)
+        tokens = self._draw(logits) if self.do_sample else _argmax(logits)
         if self.stop_tokens:
             tokens.masked_fill_(done, self.pad_token)
         for stop in self.stop_tokens:

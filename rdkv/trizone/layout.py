@@ -13,6 +13,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from rdkv.devices import constant
+
 GROUP = 8  # tokens in a word
 ALIGN = 8  # words: every section and every row starts on 16 bytes
 VALUE_PLANES = 4  # up to 8 bits; 16-bit values are zone B
@@ -25,7 +27,7 @@ Count = TypeVar("Count", int, Tensor)
 
 
 def groups(tokens: Count) -> Count:
-    return (tokens + GROUP - 1) // GROUP
+    return (tokens + (GROUP - 1)) // GROUP
 
 
 def aligned(words: int) -> int:
@@ -139,9 +141,10 @@ class Stored:
         return aligned(width_sum // 2) * self._key_row(tokens)
 
     def key_allowance(self, token_widths: Tensor, dim: int, head_bits: int) -> Tensor:
-        tokens, plane_tokens = count_tokens(token_widths)
-        plane_groups = groups(plane_tokens)
-        value_words = (plane_groups.sum(-1) + tokens - plane_tokens[:, 0]) * dim + plane_groups[:, 0] * 2 * GROUP
+        counts = count_tokens(token_widths)
+        # Words for a group of each plane, the first with its scales; zone B is all tokens less those of plane 0.
+        prices = constant(((0, dim + 2 * GROUP, dim, dim, dim), (dim, -dim, 0, 0, 0)), counts.device, torch.long)
+        tokens, value_words = counts[:, 0], torch.addcmul(groups(counts) * prices[0], counts, prices[1]).sum(-1)
         rows = (head_bits - self._fixed(dim) - 16 * value_words) // self._key_row(tokens)
         return rows // ALIGN * ALIGN * 2
 
@@ -152,7 +155,12 @@ class Stored:
         return 16 * (groups(tokens) + 2)  # its words, its step and its channel
 
 
-def count_tokens(token_widths: Tensor) -> tuple[Tensor, Tensor]:
-    """Tokens kept [H], and tokens in each value plane [H, VALUE_PLANES]."""
-    below = torch.arange(0, 2 * VALUE_PLANES, 2, device=token_widths.device)
-    return token_widths.count_nonzero(-1), ((token_widths % 16)[:, None] > below[:, None]).sum(-1)
+def storage_rank(token_widths: Tensor) -> Tensor:
+    """Tokens are stored in falling order of this: widest codes first, then zone B; the evicted ones sort last."""
+    return constant((*range(16), 1), token_widths.device, torch.uint8)[token_widths]
+
+
+def count_tokens(token_widths: Tensor) -> Tensor:
+    """[H, 1 + VALUE_PLANES]: the tokens kept, and those in each value plane."""
+    least = constant(((1,), (2,), (4,), (6,), (8,)), token_widths.device, torch.uint8)
+    return (storage_rank(token_widths)[:, None] >= least).sum(-1)

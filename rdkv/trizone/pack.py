@@ -1,15 +1,16 @@
 """Quantize a layer's kept tokens and write them in the packed layout, all heads at once."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from rdkv.compress import Allocation, LayerStates, Quantizer
 from rdkv.compress.quantizer import half_dtype
+from rdkv.devices import constant
 from rdkv.errors import RdkvError
-from rdkv.trizone.layout import GROUP, Extent, Packed, Sections, aligned, count_tokens, groups
+from rdkv.trizone.layout import GROUP, Extent, Packed, Sections, aligned, count_tokens, groups, storage_rank
 
 LEAST_EXPONENT = -40  # keeps the kernel's rescaling inside float32 when all values are nearly 0
 
@@ -24,17 +25,17 @@ def begin_pack(states: LayerStates, allocation: Allocation, quantizer: Quantizer
     That is the only wait in a layer's compression. A caller that queues other work first never idles the GPU.
     """
     keys, values, layer = states.keys, states.values, states.layer
-    tokens, plane_tokens = count_tokens(allocation.tokens)
+    counts = count_tokens(allocation.tokens)
     peaks = torch.stack([torch.linalg.vector_norm(x, torch.inf, dim=(1, 2)) for x in (keys, values)], 1)
-    counts = torch.column_stack([tokens, allocation.channels.sum(-1), plane_tokens])
-    sizes = torch.cat([peaks.float(), counts.float()], 1).to("cpu", non_blocking=keys.is_cuda)  # exact below 2^24
+    sizes = torch.cat([peaks.double(), allocation.channels.sum(-1, keepdim=True), counts], 1)
+    sizes = sizes.to("cpu", non_blocking=keys.is_cuda)
     arrived = torch.cuda.current_stream(keys.device).record_event() if keys.is_cuda else None
 
     def finish() -> Packed:
         if arrived:
             arrived.synchronize()
         extents = tuple(_extent(layer, *head) for head in sizes.tolist())
-        return _write(keys, values, allocation, quantizer, extents, tokens, plane_tokens[:, :1])
+        return _write(keys, values, allocation, quantizer, extents, counts[:, 0], counts[:, 1:2])
 
     return finish
 
@@ -42,7 +43,7 @@ def begin_pack(states: LayerStates, allocation: Allocation, quantizer: Quantizer
 def _extent(layer: int, key_peak: float, value_peak: float, *counts: float) -> Extent:
     if not math.isfinite(key_peak + value_peak):
         raise RdkvError(f"layer {layer} has NaN or infinite keys or values; if the model is in float16, use bfloat16")
-    tokens, width_sum, plane0, plane1, plane2, plane3 = map(int, counts)
+    width_sum, tokens, plane0, plane1, plane2, plane3 = map(int, counts)
     exponent = max(math.frexp(value_peak)[1], LEAST_EXPONENT)
     return Extent(tokens, aligned(width_sum // 2), plane0, plane1, plane2, plane3, exponent)
 
@@ -57,9 +58,7 @@ def _write(
     coded_tokens: Tensor,
 ) -> Packed:
     dim, half = keys.shape[-1], half_dtype(keys.dtype)
-    # Storage order: widest codes first, then the 16-bit tokens; the evicted ones sort last.
-    rank = allocation.tokens.masked_fill(allocation.tokens == 16, 1).to(torch.uint8)
-    order = rank.argsort(dim=-1, descending=True, stable=True)
+    order = storage_rank(allocation.tokens).argsort(dim=-1, descending=True, stable=True)
     largest = Extent(*map(max, zip(*extents, strict=True)))
 
     # Heads are padded to the largest while they are worked on, and cut to size as they enter the pool.
@@ -74,14 +73,19 @@ def _write(
         *_value_sections(_rows(values, coded), widths * is_coded, largest, quantizer),
         _rows(values, exact).to(half),
     )
-    by_head = zip(*(section.view(torch.int16).unbind() for section in padded), strict=True)
-    pieces = [
-        section[:height, :width].flatten()
-        for extent, sections in zip(extents, by_head, strict=True)
-        for section, (height, width) in zip(sections, extent.shapes(dim), strict=True)
-        if height * width
-    ]
+    shapes = zip(*(extent.shapes(dim) for extent in extents), strict=True)
+    cut = [_cut(section.view(torch.int16), by_head) for section, by_head in zip(padded, shapes, strict=True)]
+    pieces = [piece for head in zip(*cut, strict=True) for piece in head]
     return Packed(torch.cat(pieces), extents, dim, half)
+
+
+def _cut(section: Tensor, shapes: Sequence[tuple[int, int]]) -> Sequence[Tensor]:
+    """Each head's own corner of a padded section [H, height, width], flat."""
+    _, most_height, most_width = section.shape
+    if all(width == most_width or height <= 1 for height, width in shapes):  # each corner is a run: one call
+        sizes = [n for height, width in shapes for n in (height * width, most_height * most_width - height * width)]
+        return section.flatten().split_with_sizes(sizes)[::2]
+    return [head[:height, :width].flatten() for head, (height, width) in zip(section, shapes, strict=True)]
 
 
 def _slots(order: Tensor, start: Tensor | int, tokens: Tensor, count: int) -> Tensor:
@@ -96,7 +100,7 @@ def _rows(x: Tensor, positions: Tensor) -> Tensor:
 
 def _words(fields: Tensor) -> Tensor:
     """The low 2 bits of [H, 8 * groups, C] -> [H, groups, C], with the group's first token lowest."""
-    shifts = torch.arange(0, 2 * GROUP, 2, dtype=torch.int16, device=fields.device)[:, None]
+    shifts = constant(tuple(range(0, 2 * GROUP, 2)), fields.device, torch.int16)[:, None]
     return ((fields & 3).unflatten(1, (-1, GROUP)) << shifts).sum(2, dtype=torch.int16)
 
 

@@ -1,6 +1,5 @@
 """One layer's cache for a batch: each row's packed zones A and B, its dense zone C, and attention over them."""
 
-import importlib.util
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rdkv.devices import triton_runs_on
 from rdkv.errors import RdkvError, check_choice
 from rdkv.trizone import torch_attention
 from rdkv.trizone.layout import TABLE_FIELDS, Packed
@@ -21,17 +21,14 @@ TOKENS_AT_ONCE = 512  # new tokens of all rows in one pass; bounds the scratch m
 def resolve_backend(backend: str, device: torch.device) -> str:
     """`auto` is Triton wherever it can run; asking for Triton where it cannot is an error."""
     check_choice("backend", backend, BACKENDS)
-    on_gpu = device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8
-    installed = importlib.util.find_spec("triton") is not None
     if backend == "auto":
-        return "triton" if on_gpu and installed else "torch"
+        return "triton" if triton_runs_on(device) else "torch"
     interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    if backend == "triton" and not (on_gpu or interpreted):
+    if backend == "triton" and not (triton_runs_on(device) or interpreted):
         raise RdkvError(
-            f"backend=triton needs an NVIDIA GPU (Ampere or later), but the model runs on {device}; use backend=torch"
+            "backend=triton needs an NVIDIA GPU (Ampere or later) and the triton package, but the model runs on "
+            f"{device}; use backend=torch"
         )
-    if backend == "triton" and not installed:
-        raise RdkvError("backend=triton needs the triton package; install it, or use backend=torch")
     return backend
 
 

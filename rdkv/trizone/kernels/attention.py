@@ -4,13 +4,18 @@ Sizes and addresses are read from tables on the device, so no launch depends on 
 B rows, Q new tokens, H key-value heads, G queries a head, D channels, S segments a head.
 """
 
+from functools import lru_cache
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from rdkv.trizone import layout
-from rdkv.trizone.kernels.common import (
+from rdkv.kernel_tools import (
+    LOG2_E,
+    Launch,
     dot,
     is_hopper,
     multiprocessors,
@@ -21,7 +26,6 @@ from rdkv.trizone.kernels.common import (
 from rdkv.trizone.kernels.packed import (
     CODE_UNIT,
     FOLDED_PEAK,
-    LOG2_E,
     as_words,
     attend_segment,
     prefetch_tile,
@@ -31,6 +35,7 @@ from rdkv.trizone.kernels.packed import (
 TABLE_FIELDS = tl.constexpr(layout.TABLE_FIELDS)
 TAIL_FIELDS = tl.constexpr(layout.TAIL_FIELDS)
 KEY_PLANES = tl.constexpr(layout.KEY_PLANES)
+FOLDED_EXTRA = tl.constexpr(16)  # floats; keeps the next query aligned
 EMPTY = tl.constexpr(float("-inf"))
 
 TILE_GROUPS = 16
@@ -38,6 +43,9 @@ TILE_ROWS = 32
 TAIL_TOKENS = 16
 STAGES = 2
 AHEAD = 0
+KS = 2
+VS = 3
+EARLY = True
 MAX_REGISTERS = None
 PROGRAMS_PER_SM = 8
 MOST_SPLITS = 256
@@ -54,37 +62,44 @@ def _read_tail(tails, row, head, H: tl.constexpr, D: tl.constexpr, DTYPE: tl.con
     return keys, values, tl.load(tails + TAIL_FIELDS * row + 2).to(tl.int32)
 
 
+@triton.jit
+def _folded_query(folded, slot, BD: tl.constexpr):
+    """A query folded for one segment: a float16 coefficient for each key row, then its unit and its bias."""
+    start = slot.to(tl.int64) * (KEY_PLANES * BD // 2 + FOLDED_EXTRA)
+    return folded.to(tl.pointer_type(tl.float16)) + 2 * start, folded + start + KEY_PLANES * BD // 2
+
+
 @triton.jit(do_not_specialize=["Q"])
 def fold_kernel(
-    queries, keys, values, segments, tails, folded, affine, scale, Q,
-    S: tl.constexpr, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr,
+    queries, keys, values, segments, tails, folded, scale, Q,
+    S: tl.constexpr, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
     HALF: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    """Append a token to zone C, and fold each segment's key steps and offsets into the token's queries."""
+    """Fold each segment's key steps and offsets into one query. One more program appends the token to zone C."""
     start_next_kernel(HOPPER)
-    head, token = tl.program_id(0), tl.program_id(1)
-    row = token // Q
-    g, d, r = tl.arange(0, BG), tl.arange(0, BD), tl.arange(0, KEY_PLANES * BD)
-    group = queries + ((token * H + head) * G + tl.minimum(g, G - 1))[:, None] * D
-    for s in range(S):
-        start, _, rows = read_entry(segments + ((row * S + s) * H + head) * TABLE_FIELDS, HALF)
-        offsets = tl.load(start + d, (d < D) & (rows > 0), other=0.0).to(tl.float32)
-        steps = tl.load(start + D + r, r < rows, other=0.0).to(tl.float32)
-        channels = tl.load(as_words(start + D + rows) + r, r < rows, other=0).to(tl.int32)
+    g, head, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    row, d, r = token // Q, tl.arange(0, BD), tl.arange(0, KEY_PLANES * BD)
+    if g < tl.num_programs(0) - 1:
+        query = queries + ((token * H + head) * G + g) * D
+        for s in range(S):
+            start, _, rows = read_entry(segments + ((row * S + s) * H + head) * TABLE_FIELDS, HALF)
+            offsets = tl.load(start + d, (d < D) & (rows > 0), other=0.0).to(tl.float32)
+            steps = tl.load(start + D + r, r < rows, other=0.0).to(tl.float32)
+            channels = tl.load(as_words(start + D + rows) + r, r < rows, other=0).to(tl.int32)
+            wait_for_inputs(HOPPER)
+            products = tl.load(query + channels, r < rows, other=0.0).to(tl.float32) * steps
+            bias = tl.sum(tl.load(query + d, d < D, other=0.0).to(tl.float32) * offsets)
+            unit = tl.maximum(tl.max(tl.abs(products)), 1e-30) / FOLDED_PEAK
+            coefficients, affine = _folded_query(folded, ((token * S + s) * H + head) * G + g, BD)
+            tl.store(coefficients + r, products * (1 / unit), r < tl.cdiv(rows, 128) * 128)
+            tl.store(affine, unit * CODE_UNIT * scale * LOG2_E)
+            tl.store(affine + 1, bias * scale * LOG2_E)
+    else:
         wait_for_inputs(HOPPER)
-        products = tl.load(group + channels[None, :], (r < rows)[None, :], other=0.0).to(tl.float32) * steps[None, :]
-        bias = tl.sum(tl.load(group + d[None, :], (d < D)[None, :], other=0.0).to(tl.float32) * offsets[None, :], 1)
-        unit = tl.maximum(tl.max(tl.abs(products), 1), 1e-30) / FOLDED_PEAK
-        slot = (((token * S + s) * H + head) * BG + g).to(tl.int64)
-        tl.store(folded + slot[:, None] * (KEY_PLANES * BD) + r[None, :], (products * (1 / unit)[:, None]))
-        tl.store(affine + 2 * slot, unit * CODE_UNIT * scale * LOG2_E)
-        tl.store(affine + 2 * slot + 1, bias * scale * LOG2_E)
-
-    wait_for_inputs(HOPPER)
-    tail_keys, tail_values, held = _read_tail(tails, row, head, H, D, keys.dtype.element_ty)
-    source, target = (token * H + head) * D + d, (held + token % Q).to(tl.int64) * D + d
-    tl.store(tail_keys + target, tl.load(keys + source, d < D), d < D)
-    tl.store(tail_values + target, tl.load(values + source, d < D), d < D)
+        tail_keys, tail_values, held = _read_tail(tails, row, head, H, D, keys.dtype.element_ty)
+        source, target = (token * H + head) * D + d, (held + token % Q).to(tl.int64) * D + d
+        tl.store(tail_keys + target, tl.load(keys + source, d < D), d < D)
+        tl.store(tail_values + target, tl.load(values + source, d < D), d < D)
 
 
 @triton.jit
@@ -111,9 +126,9 @@ def _attend_tail(
 
 @triton.jit(do_not_specialize=["Q"])
 def attend_kernel(
-    queries, segments, tails, folded, affine, partial, log_totals, scale, Q,
-    S: tl.constexpr, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr,
-    HALF: tl.constexpr, HOPPER: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, AHEAD: tl.constexpr,
+    queries, segments, tails, folded, partial, log_totals, scale, Q,
+    S: tl.constexpr, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
+    HALF: tl.constexpr, HOPPER: tl.constexpr, BG: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, AHEAD: tl.constexpr, KS: tl.constexpr, VS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One split of one head for one token. Splits take tiles in turn, so each gets its share of the wide ones."""
     split, head, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -131,11 +146,11 @@ def attend_kernel(
     for s in range(S):
         entry = entries + s * H * TABLE_FIELDS
         if split * GROUPS * 8 < tl.load(entry + 1):
-            slot = (((token * S + s) * H + head) * BG + g).to(tl.int64)
-            unit, bias = tl.load(affine + 2 * slot), tl.load(affine + 2 * slot + 1)
+            coefficients, affine = _folded_query(folded, ((token * S + s) * H + head) * G + tl.minimum(g, G - 1), BD)
+            unit, bias = tl.load(affine), tl.load(affine + 1)
             peak, total, acc = attend_segment(
-                peak, total, acc, entry, folded + slot * (KEY_PLANES * BD), unit, bias, split, splits,
-                D, BD, BG, GROUPS, ROWS, HALF, HOPPER, AHEAD,
+                peak, total, acc, entry, coefficients, unit, bias, split, splits,
+                D, BD, BG, GROUPS, ROWS, HALF, HOPPER, AHEAD, KS, VS, EARLY,
             )  # fmt: skip
 
     # Zone C is dealt out from the last split down: those have the fewest packed tiles.
@@ -172,41 +187,49 @@ def merge_kernel(
         tl.atomic_add(tails + TAIL_FIELDS * (query // (Q * HEADS)) + 2, Q.to(tl.int64), sem="relaxed")
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, segments: Tensor, tails: Tensor, scale: float) -> Tensor:
-    """Append keys and values [B, Q, H, D] to zone C and attend causally with queries [B, Q, H * G, D].
+class Plan(NamedTuple):
+    scratch: list[int]  # floats for the folded queries, the splits' outputs and their totals
+    fold: Launch
+    attend: Launch
+    merge: Launch
 
-    `segments` is [B, S, H, TABLE_FIELDS]. `tails` is [B, TAIL_FIELDS]: the address, capacity and length of each row's
-    zone C [2, H, capacity, D], which must have room for Q more tokens. The lengths are advanced in place.
-    """
-    rows, count, query_heads, dim = queries.shape
-    _, packs, heads, _ = segments.shape
-    device, tokens, group = queries.device, rows * count, query_heads // heads
-    queries, keys, values = queries.contiguous(), keys.contiguous(), values.contiguous()
+
+@lru_cache(maxsize=256)
+def _plan(queries: torch.Size, segments: torch.Size, dtype: torch.dtype, device: torch.device) -> Plan:
+    (rows, count, query_heads, dim), (_, packs, heads, _) = queries, segments
+    tokens, group, hopper = rows * count, query_heads // heads, is_hopper(device)
     columns, width = max(8, next_power_of_2(group)), max(16, next_power_of_2(dim))
     splits = min(MOST_SPLITS, max(1, PROGRAMS_PER_SM * multiprocessors(device) // (tokens * heads)))
     padded_splits = next_power_of_2(splits)
     merge_width = min(width, MERGE_ELEMENTS // padded_splits)
+    shape = (count, packs, heads, group, dim, width, tl.float16 if dtype == torch.float16 else tl.bfloat16, hopper)
+    folded = max(1, packs) * (layout.KEY_PLANES * width // 2 + FOLDED_EXTRA.value)
+    return Plan(
+        [tokens * query_heads * floats for floats in (folded, splits * width, splits)],
+        Launch(fold_kernel, (group * bool(packs) + 1, heads, tokens), *shape, launch_pdl=hopper),
+        Launch(
+            attend_kernel, (splits, heads, tokens), *shape, columns, TILE_GROUPS, TILE_ROWS, TAIL_TOKENS, AHEAD, KS, VS, EARLY,
+            num_warps=1, num_stages=STAGES, maxnreg=MAX_REGISTERS, launch_pdl=hopper,
+        ),
+        Launch(
+            merge_kernel, (tokens * query_heads, width // merge_width, 1),
+            splits, count, query_heads, dim, width, padded_splits, merge_width, hopper,
+            num_warps=8 if padded_splits > 16 else 2, launch_pdl=hopper,
+        ),
+    )  # fmt: skip
 
-    slots = max(1, tokens * packs * heads * columns)
-    folded = torch.empty(slots * layout.KEY_PLANES * width, dtype=torch.float16, device=device)
-    affine = torch.empty(2 * slots, dtype=torch.float32, device=device)
-    partial = torch.empty(tokens * query_heads * splits * width, dtype=torch.float32, device=device)
-    log_totals = torch.empty(tokens * query_heads * splits, dtype=torch.float32, device=device)
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, segments: Tensor, tails: Tensor, scale: float) -> Tensor:
+    """Append keys and values [B, Q, H, D] to zone C and attend causally with queries [B, Q, H * G, D].
+
+    `segments` is [B, S, H, TABLE_FIELDS]. `tails` is [B, TAIL_FIELDS]: the address, capacity and length of each
+    row's zone C [2, H, capacity, D], which must have room for Q more tokens. The lengths are advanced in place.
+    """
+    plan = _plan(queries.shape, segments.shape, queries.dtype, queries.device)
+    queries, keys, values, scale = queries.contiguous(), keys.contiguous(), values.contiguous(), float(scale)
+    folded, partial, log_totals = queries.new_empty(sum(plan.scratch), dtype=torch.float32).split_with_sizes(plan.scratch)
     output = torch.empty_like(queries)
-
-    hopper = is_hopper(device)
-    half = tl.float16 if queries.dtype == torch.float16 else tl.bfloat16
-    shape = (packs, heads, group, dim, columns, width, half, hopper)
-    fold_kernel[heads, tokens](
-        queries, keys, values, segments, tails, folded, affine, scale, count, *shape, num_warps=8, launch_pdl=hopper
-    )
-    attend_kernel[splits, heads, tokens](
-        queries, segments, tails, folded, affine, partial, log_totals, scale, count, *shape,
-        TILE_GROUPS, min(TILE_ROWS, layout.KEY_PLANES * width), TAIL_TOKENS, AHEAD,
-        num_warps=1, num_stages=STAGES, maxnreg=MAX_REGISTERS, launch_pdl=hopper,
-    )  # fmt: skip
-    merge_kernel[tokens * query_heads, width // merge_width](
-        partial, log_totals, tails, output, splits, count, query_heads, dim, width, padded_splits, merge_width, hopper,
-        num_warps=8 if padded_splits > 16 else 2, launch_pdl=hopper,
-    )  # fmt: skip
+    plan.fold(queries, keys, values, segments, tails, folded, scale)
+    plan.attend(queries, segments, tails, folded, partial, log_totals, scale)
+    plan.merge(partial, log_totals, tails, output)
     return output

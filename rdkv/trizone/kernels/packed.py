@@ -9,9 +9,8 @@ queries are its columns.
 import triton
 import triton.language as tl
 
-from rdkv.trizone.kernels.common import INTERPRETED, dot, prefetch
+from rdkv.kernel_tools import INTERPRETED, dot, prefetch
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 FOLDED_PEAK = tl.constexpr(2.0**15)  # folded operands are scaled to at most this, inside float16's range
 CODE_UNIT = tl.constexpr(2.0**24)
 
@@ -66,14 +65,14 @@ def prefetch_tile(entry, first, D: tl.constexpr, GROUPS: tl.constexpr, HALF: tl.
 
 
 @triton.jit
-def _tile_logits(key_words, folded, j, groups, rows, GROUPS: tl.constexpr, ROWS: tl.constexpr, BG: tl.constexpr):
+def _tile_logits(key_words, folded, height, rows, GROUPS: tl.constexpr, ROWS: tl.constexpr, BG: tl.constexpr):
     """codes . folded queries, for each field: 8 of [GROUPS, BG]."""
     logits = (tl.zeros([GROUPS, BG], tl.float32),) * 8
-    for first_row in range(0, rows, ROWS):
-        r = first_row + tl.arange(0, ROWS)
-        inside = (j < groups)[:, None] & (r < rows)[None, :]
-        words = tl.load(key_words + j[:, None] * rows + r[None, :], inside, other=0)
-        queries = tl.load(folded[None, :] + r[:, None])
+    j, r = tl.arange(0, GROUPS), tl.arange(0, ROWS)
+    for first in tl.range(0, rows, ROWS, num_stages=3):
+        inside = (j < height)[:, None] & (r < rows - first)[None, :]
+        words = tl.load(key_words + first + (j[:, None] * rows + r[None, :]), inside, other=0)
+        queries = tl.load(folded[None, :] + first + r[:, None])
         summed = ()
         for f in tl.static_range(8):
             summed += (dot(_field(words, f), queries, logits[f]),)
@@ -85,7 +84,7 @@ def _tile_logits(key_words, folded, j, groups, rows, GROUPS: tl.constexpr, ROWS:
 def attend_segment(
     peak, total, acc, entry, folded, unit, bias, first_tile, tile_stride,
     D: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr,
-    HALF: tl.constexpr, HOPPER: tl.constexpr, AHEAD: tl.constexpr,
+    HALF: tl.constexpr, HOPPER: tl.constexpr, AHEAD: tl.constexpr, KS: tl.constexpr, VS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Add every `tile_stride`-th tile of a segment to the running softmax: peak, total [BG] and acc [BD, BG].
 
@@ -110,17 +109,18 @@ def attend_segment(
     totals = tl.zeros([GROUPS, BG], tl.float32)
     offsets = tl.zeros([GROUPS, BG], tl.float32)  # sum of probability * value offset
     total_peak = peak
-    d = tl.arange(0, BD)
+    j, d = tl.arange(0, GROUPS), tl.arange(0, BD)
     for first in range(first_tile * GROUPS, groups, tile_stride * GROUPS):
-        if AHEAD >= 0:
-            prefetch_tile(entry, first + AHEAD * tile_stride * GROUPS, D, GROUPS, HALF, HOPPER)
-        j = first + tl.arange(0, GROUPS)
-        raw = _tile_logits(key_words, folded, j, groups, rows, GROUPS, ROWS, BG)
+        tile_scales, pairs = scales.to(tl.pointer_type(tl.uint32)) + 8 * first, ()
+        if EARLY:
+            for f in tl.static_range(8):  # asked for now, so that they arrive while the keys are read
+                pairs += (tl.load(tile_scales + (8 * j + f), j < coded_groups - first, other=0),)
+        raw = _tile_logits(key_words + first * rows, folded, groups - first, rows, GROUPS, ROWS, BG)
 
         logits = ()
         highest = tl.full([GROUPS, BG], float("-inf"), tl.float32)
         for f in tl.static_range(8):
-            logit = tl.where((8 * j + f < tokens)[:, None], raw[f] * (unit * 0.25 ** (f % 4))[None, :], float("-inf"))
+            logit = tl.where((8 * j < tokens - 8 * first - f)[:, None], raw[f] * (unit * 0.25 ** (f % 4))[None, :], float("-inf"))
             highest = tl.maximum(highest, logit)
             logits += (logit,)
         new_peak = tl.maximum(peak, tl.max(highest, 0))
@@ -133,7 +133,7 @@ def attend_segment(
         weights = ()
         for f in tl.static_range(8):
             p = tl.exp2(logits[f] - peak[None, :])
-            pair = tl.load(scales.to(tl.pointer_type(tl.uint32)) + 8 * j + f, j < coded_groups, other=0)
+            pair = pairs[f] if EARLY else tl.load(tile_scales + (8 * j + f), j < coded_groups - first, other=0)
             step = pair.to(tl.uint16).to(HALF, bitcast=True).to(tl.float32)
             offset = (pair >> 16).to(tl.uint16).to(HALF, bitcast=True).to(tl.float32)
             totals += p
@@ -142,21 +142,22 @@ def attend_segment(
 
         if 8 * (first + GROUPS) > coded_tokens and tokens > coded_tokens:  # zone B
             acc *= acc_unit
-            for field in range(8):  # a real loop: unrolled, this rare path would set the kernel's register count
+            for field in tl.range(8, num_stages=KS):  # a real loop: unrolled, this rare path would set the kernel's register count
                 logit = logits[0]
                 for f in tl.static_range(1, 8):
                     logit = tl.where(field == f, logits[f], logit)
-                row = 8 * j + field - coded_tokens
-                inside = (d < D)[:, None] & ((row >= 0) & (8 * j + field < tokens))[None, :]
-                values = tl.load(exact + row[None, :] * D + d[:, None], inside, other=0.0)
+                row = 8 * first + field - coded_tokens
+                inside = (d < D)[:, None] & ((8 * j >= -row) & (8 * j < tokens - coded_tokens - row))[None, :]
+                values = tl.load(exact + row * D + (j[None, :] * (8 * D) + d[:, None]), inside, other=0.0)
                 acc = dot(values, tl.exp2(logit - peak[None, :]).to(HALF), acc)
             acc /= acc_unit
 
+        prefetch_tile(entry, first + tile_stride * GROUPS, D, GROUPS, HALF, HOPPER)
         plane_start, plane_groups = planes, coded_groups
         depth = (first < coded_groups).to(tl.int32) + (first < groups1) + (first < groups2) + (first < groups3)
-        for plane in range(depth):
-            inside = (d < D)[:, None] & (j < plane_groups)[None, :]
-            words = tl.load(as_words(plane_start) + j[None, :] * D + d[:, None], inside, other=0)
+        for plane in tl.range(depth, num_stages=VS):
+            inside = (d < D)[:, None] & (j < plane_groups - first)[None, :]
+            words = tl.load(as_words(plane_start + first * D) + (j[None, :] * D + d[:, None]), inside, other=0)
             finer = ()
             for f in tl.static_range(8):
                 acc = dot(_field(words, f), weights[f], acc)

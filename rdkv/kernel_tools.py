@@ -1,6 +1,7 @@
-"""What the kernels share: the interpreter's work-arounds, and Hopper's overlapped launches."""
+"""What the Triton kernels share: cheap and overlapped launches, and the interpreter's work-arounds."""
 
 from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -8,6 +9,22 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Launch:
+    """A kernel with its grid and trailing arguments fixed. After the first call it skips Triton's dispatch,
+    which costs more than the kernel runs, so every call must pass the same types and 16-byte aligned tensors."""
+
+    def __init__(self, kernel: Any, grid: tuple[int, int, int], *fixed: Any, **options: Any) -> None:
+        self.kernel, self.grid, self.fixed, self.options = kernel, grid, fixed, options
+        self.direct: Any = None
+
+    def __call__(self, *args: Any) -> None:
+        if self.direct:
+            self.direct(*args, *self.fixed)
+        elif compiled := self.kernel[self.grid](*args, *self.fixed, **self.options):  # the interpreter gives None
+            self.direct = compiled[self.grid]
 
 
 def next_power_of_2(n: int) -> int:

@@ -1,0 +1,22 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint
+
+run: $(VENV)/installed ## SmolLM2-135M on the RULER tasks that need no corpus, beside the full cache
+	$(BIN)/python run.py methods=[full,rdkv] budget=0.1 bench.lengths=2048 bench.samples=2 bench.new_tokens=48 \
+		bench.tasks=[niah_single_1,niah_multikey_2,niah_multikey_3,vt,cwe,fwe]
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -rs -n auto --maxprocesses 8
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	touch $@

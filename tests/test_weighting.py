@@ -1,0 +1,69 @@
+"""The weights against their definitions, written out with full attention matrices."""
+
+import pytest
+import torch
+from reference import random_states, relative_error
+from tiny import tiny_model, token_ids
+
+import rdkv
+from rdkv.compress import AttentionMass, weighting
+
+
+def full_attention(states):
+    group, length = len(states.queries) // len(states.keys), states.keys.shape[1]
+    logits = states.queries.double() @ states.keys.double().repeat_interleave(group, 0).mT * states.scale
+    future = torch.ones(length, length, dtype=torch.bool, device=logits.device).triu(1)
+    return logits.masked_fill(future, -torch.inf).softmax(-1).unflatten(0, (-1, group))  # [H, G, T, T]
+
+
+def smoothed(x):
+    last = x.shape[1] - 1
+    columns = [[last - abs(last - abs(t + i)) for i in range(-2, 3)] for t in range(last + 1)]
+    return x[:, torch.tensor(columns)].mean(-1)
+
+
+@pytest.mark.parametrize("length", [5, 32, 33, 150])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_both_forms(length, dtype, monkeypatch):
+    monkeypatch.setattr(weighting, "PROBE_ELEMENTS", 10_000)  # so that the heads are probed in turn
+    states = random_states(length, heads=3, dtype=dtype)
+    probes = full_attention(states)[:, :, -32:]
+    mass, viewers = probes.sum((1, 2)), (probes[0, 0] > 0).sum(0)
+    q, k, v = states.queries[:, -32:].double().reshape(3, -1, 32), states.keys.double(), states.values.double()
+
+    code, paper = AttentionMass("code")(states), AttentionMass("paper")(states)
+    assert relative_error(code.tokens, smoothed(mass / viewers)) < 1e-4
+    assert relative_error(code.channels, q.square().mean(1) * k.square().mean(1)) < 1e-4
+    assert relative_error(paper.tokens, smoothed(mass) * (v.amax(2) - v.amin(2))) < 1e-4
+    assert relative_error(paper.channels, q.norm(dim=1) * k.norm(dim=1) / 32**0.5 * (k.amax(1) - k.amin(1))) < 1e-4
+
+
+@pytest.mark.parametrize(("length", "group", "dim"), [(1, 1, 16), (40, 7, 80), (4200, 4, 32)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_probe_kernel(length, group, dim, dtype, monkeypatch):
+    from rdkv.compress import probe_kernel
+
+    monkeypatch.setattr(probe_kernel, "CHUNKS", 4)
+    states = random_states(length, heads=2, group=group, dim=dim, dtype=dtype)
+    probes = states.queries[:, -32:].unflatten(0, (2, group))
+    keys = states.keys.transpose(0, 1).contiguous().transpose(0, 1)  # strided, as a model's are
+    expected = weighting.attention_received(probes.float(), keys.float(), states.scale)
+    assert relative_error(probe_kernel.attention_received(probes, keys, states.scale), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("qwen3", {}), ("phi3", {}), ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}})],
+)
+def test_weights_come_from_the_models_own_attention(kind, changes):
+    ids, seen = token_ids(60), []
+
+    def recording(states):
+        seen.append(weighting.attention_received(states.queries[:, -32:].unflatten(0, (2, 2)), states.keys, states.scale))
+        return AttentionMass()(states)
+
+    model = tiny_model(kind, **changes)
+    rdkv.prefill(model, ids, rdkv.TriZoneCache(model.config, budget=0.3, weighting=recording))
+    eager = tiny_model(kind, attention="eager", **changes)(ids, output_attentions=True).attentions
+    for mass, attention in zip(seen, eager, strict=True):
+        assert relative_error(mass, attention[0, :, -32:].unflatten(0, (2, 2)).sum((1, 2))) < 1e-4
