@@ -1,6 +1,7 @@
 """The one exception that rdkv raises for a mistake that the user can mend."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 
 class RdkvError(ValueError):
@@ -21,3 +22,12 @@ def check_range(name: str, value: object, low: float, high: float, meaning: str)
     """Require a number in (low, high]."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not low < value <= high:
         raise RdkvError(f"{name} is {meaning} and must lie in ({low:g}, {high:g}], not {value!r}")
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around the import of a package that only an extra installs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise RdkvError(f"{error.name} is not installed; in rdkv's checkout, run `pip install '.[{extra}]'`") from None

@@ -13,18 +13,32 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Launch:
-    """A kernel with its grid and trailing arguments fixed. After the first call it skips Triton's dispatch,
-    which costs more than the kernel runs, so every call must pass the same types and 16-byte aligned tensors."""
+    """A kernel with its grid and trailing arguments fixed."""
 
     def __init__(self, kernel: Any, grid: tuple[int, int, int], *fixed: Any, **options: Any) -> None:
         self.kernel, self.grid, self.fixed, self.options = kernel, grid, fixed, options
-        self.direct: Any = None
 
-    def __call__(self, *args: Any) -> None:
-        if self.direct:
-            self.direct(*args, *self.fixed)
-        elif compiled := self.kernel[self.grid](*args, *self.fixed, **self.options):  # the interpreter gives None
-            self.direct = compiled[self.grid]
+
+class Launches:
+    """Kernels that all start with the same tensors and one number.
+
+    After the first call they skip Triton's dispatch, which takes longer than they run, so every call must pass
+    the same types and 16-byte aligned tensors.
+    """
+
+    def __init__(self, device: torch.device, *launches: Launch) -> None:
+        self.device, self.launches = device, launches
+        self.compiled: list[Any] = [None]
+
+    def __call__(self, tensors: tuple[torch.Tensor, ...], number: float) -> None:
+        if self.compiled[0] is None or torch.cuda.current_device() != self.device.index:  # the interpreter gives None
+            with torch.cuda.device_of(tensors[0]):
+                self.compiled = [x.kernel[x.grid](*tensors, number, *x.fixed, **x.options) for x in self.launches]
+            return
+        stream = triton.runtime.driver.active.get_current_stream(self.device.index)
+        shared = (None, None, None, *[tensor.data_ptr() for tensor in tensors], number)  # no metadata and no hooks
+        for launch, kernel in zip(self.launches, self.compiled, strict=True):
+            kernel.run(*launch.grid, stream, kernel.function, kernel.packed_metadata, *shared, *launch.fixed)
 
 
 def next_power_of_2(n: int) -> int:

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rdkv
-from rdkv.bench.data import read_text
+from rdkv.files import read_text
 from rdkv.compress import AttentionMass, Budget, LayerStates, Method, Weights
 from rdkv.trizone.layout import Stored
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from rdkv.compress import Allocation, LayerStates, MinMax
-from rdkv.compress.quantizer import half_dtype
+from rdkv.compress import Allocation, LayerStates, MinMax, transforms
+from rdkv.compress.grid import half_dtype
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BACKENDS = ["torch", "triton"]
@@ -29,20 +29,37 @@ def random_allocation(states, token_widths, channel_widths):
     return Allocation(draw(token_widths, length), draw(channel_widths, dim))
 
 
-def restored(states, allocation):
-    """For each head, the kept keys and values as the quantizer rebuilds them, in float64."""
+def rebuild(quantized):
+    """Codes [T, D] to float64, element by element from the definition of a grid."""
+    grid, bits, codes, step, offset, balance = quantized
+    (length, dim), device = codes.shape, codes.device
+    t, c = torch.arange(length, device=device)[:, None], torch.arange(dim, device=device)
+    at = (t // (grid.group or length), c) if grid.axis == "channel" else (t, c // (grid.group or dim))
+    x = codes.double()
+    if grid.levels == "symmetric":
+        x = x - (2 ** (bits - 1) - 1)
+    elif grid.levels == "gaussian":
+        x = transforms.lloyd_max(int(bits.max())).half().double().to(device)[codes.long()]
+    x = x * step.double()[at] + (0 if offset is None else offset.double()[at])
+    x = x if balance is None else x * balance.double()
+    return x @ transforms.rotation(grid.rotation, dim, device).double().T if grid.rotation else x
 
-    def rebuild(quantized):
-        return quantized.codes.double() * quantized.step.double() + quantized.offset.double()
 
+def restored(states, segments, quantizer=MinMax()):  # noqa: B008
+    """For each head, the kept keys and values of all segments as the quantizer rebuilds them, in float64."""
     heads = []
-    for keys, values, tokens, channels in zip(states.keys, states.values, *allocation, strict=True):
-        keys, values, widths = keys[tokens > 0], values[tokens > 0], tokens[tokens > 0, None]
-        if len(keys):
-            keys = rebuild(MinMax().keys(keys, channels[None])) * (channels > 0)
-            exact = values.to(half_dtype(values.dtype)).double()
-            values = torch.where(widths == 16, exact, rebuild(MinMax().values(values, widths)))
-        heads.append((keys.double(), values.double()))
+    for head, (all_keys, all_values) in enumerate(zip(states.keys, states.values, strict=True)):
+        held = [(all_keys[:0].double(), all_values[:0].double())]
+        for tokens, channels, layout in ((s.tokens[head], s.channels[head], s.layout) for s in segments):
+            keys, values, widths = all_keys[tokens > 0], all_values[tokens > 0], tokens[tokens > 0, None]
+            exact_keys, exact_values = (x.to(half_dtype(x.dtype)).double() for x in (keys, values))
+            if layout == "dense" or not len(keys):
+                held.append((exact_keys, exact_values))
+            else:
+                key_widths = channels[None] if layout == "mixed" else channels[None, :1]
+                keys = rebuild(quantizer.keys(keys, key_widths)) * (channels > 0)
+                held.append((keys, torch.where(widths == 16, exact_values, rebuild(quantizer.values(values, widths)))))
+        heads.append(tuple(torch.cat(side) for side in zip(*held, strict=True)))
     return heads
 
 

@@ -19,9 +19,22 @@ from reference import (
 )
 from safetensors.torch import load_file
 
-from rdkv.compress import Budget, LayerStates, Method, MinMax
-from rdkv.trizone.layout import Stored
-from rdkv.trizone.pack import pack
+from rdkv.compress import (
+    Allocation,
+    Budget,
+    Grid,
+    Grids,
+    Kivi,
+    LayerStates,
+    Method,
+    MinMax,
+    QuaRot,
+    Quantizer,
+    allocate,
+)
+from rdkv.compress.quantizer import QUANTIZERS
+from rdkv.trizone import pack as packing
+from rdkv.trizone.accounting import Stored
 from rdkv.trizone.zones import Row, Zones
 
 ALL = [0, 2, 4, 6, 8, 16]
@@ -29,15 +42,19 @@ ON_GPU = DEVICE.type == "cuda"
 both_backends = pytest.mark.parametrize("backend", BACKENDS)
 
 
+def pack(states, allocation, quantizer=MinMax()):  # noqa: B008
+    return packing.pack(states.keys, states.values, allocation, quantizer)
+
+
 def check(backend, prompts, steps=(1,), queries=None):
-    """prompts: for each row, a list of (states, allocation), one for each segment of its heads."""
+    """prompts: for each row, a list of (states, allocation[, quantizer]), one for each segment of its heads."""
     states = prompts[0][0][0]
     (heads, _, dim), dtype = states.keys.shape, states.keys.dtype
-    rows = [Row.packed([pack(*part, MinMax()) for part in parts], states.keys.dtype) for parts in prompts]
+    rows = [Row.packed([pack(*part) for part in parts], states.keys.dtype) for parts in prompts]
     zones = Zones(rows, backend)
     held = [
         [[torch.cat(side) for side in zip(*head, strict=True)] for head in zip(*segments, strict=True)]
-        for segments in ([restored(*part) for part in parts] for parts in prompts)
+        for segments in ([restored(s, [a], *rest) for s, a, *rest in parts] for parts in prompts)
     ]
     keys, values = torch.randn(2, len(rows), sum(steps), heads, dim).to(DEVICE, dtype)
     if queries is None:
@@ -90,6 +107,53 @@ def test_heads_with_several_segments(backend):
     check(backend, [[mixed(50), mixed(140, [2], [4]), mixed(3)], [mixed(20)]])
 
 
+def uniform(length, quantizer, key_widths, value_widths, **shape):
+    """A head for each pair of widths, each with its own share of the tokens; 16 is a dense segment."""
+    states = random_states(length, heads=len(key_widths), **shape)
+    members = (torch.rand(len(key_widths), length) < torch.rand(len(key_widths), 1) * 0.3 + 0.7).to(DEVICE)
+    keys, values = (torch.tensor(widths, device=DEVICE)[:, None] for widths in (key_widths, value_widths))
+    layout = "dense" if 16 in key_widths else "uniform"
+    return states, Allocation(members * values, keys.expand(-1, states.keys.shape[2]), layout), quantizer
+
+
+@both_backends
+@pytest.mark.parametrize("number", range(len(QUANTIZERS)))
+def test_every_quantizer_at_every_width(backend, number):
+    widths, dtype = list(range(2, 9)), DTYPES[number % 3]
+    pairs = list(zip(widths, widths[3:] + widths[:3], strict=True))
+    if ON_GPU or backend == "torch":
+        pairs = list(itertools.product(widths, widths))
+    length = 700 if ON_GPU else 100
+    check(backend, [[uniform(length, QUANTIZERS[number], *zip(*pairs, strict=True), dim=64, dtype=dtype)]])
+
+
+class Everything(Quantizer):
+    grids = Grids(Grid("channel", "symmetric", group=96), Grid("token", group=64, rotation="random", balanced=True))
+
+
+@both_backends
+@pytest.mark.parametrize(("quantizer", "dim", "group"), [(Kivi(), 80, 7), (QuaRot(), 96, 1), (Everything(), 256, 3)])
+def test_uniform_segments_with_odd_shapes_over_several_tiles(backend, quantizer, dim, group):
+    check(backend, [[uniform(190, quantizer, [5], [3], dim=dim, group=group, dtype=torch.bfloat16)]], steps=(2,))
+
+
+@both_backends
+def test_rows_and_heads_with_segments_of_different_kinds(backend):
+    quarot, dense = uniform(20, QuaRot(), [3, 8], [4, 2]), uniform(37, MinMax(), [16, 16], [16, 16])
+    quarot[1].tokens[0] = dense[1].tokens[1] = 0
+    check(backend, [[mixed(30), dense], [uniform(9, Kivi(), [2, 2], [7, 2]), dense, quarot, quarot]])
+
+
+@both_backends
+@pytest.mark.parametrize("quantizer", QUANTIZERS[1:5], ids=type)
+def test_extreme_numbers_in_uniform_segments(backend, quantizer):
+    states, allocation, _ = uniform(40, quantizer, [8, 4, 3], [8, 4, 3], dim=64, dtype=torch.bfloat16)
+    states.values[0, 5, 3], states.values[1], states.keys[2], states.values[2] = -1.25e5, states.values[1] * 1e-20, 0, 0
+    if isinstance(quantizer, Kivi):
+        states.keys[:, :, 7] += 500
+    check(backend, [[(states, allocation, quantizer)]])
+
+
 @both_backends
 def test_one_head_fully_evicted(backend):
     states, allocation = mixed(40)
@@ -108,7 +172,7 @@ def test_zone_c_grows(backend):
 def test_prompt_kept_whole_beside_a_packed_one(backend, dtype):
     whole, (states, allocation) = random_states(75, dtype=dtype), mixed(30, dtype=dtype)
     rows = [Row.whole(whole.keys, whole.values), Row.packed([pack(states, allocation, MinMax())], states.keys.dtype)]
-    held = [list(zip(whole.keys.double(), whole.values.double(), strict=True)), restored(states, allocation)]
+    held = [list(zip(whole.keys.double(), whole.values.double(), strict=True)), restored(states, [allocation])]
     queries, keys, values = (torch.randn(2, 1, heads, 32).to(DEVICE, dtype) for heads in (4, 2, 2))
     output = Zones(rows, backend).attend(queries, keys, values, 0.2)
     for row in range(2):
@@ -143,7 +207,7 @@ def test_float16_products_past_its_range(backend):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_128k_tokens_and_equal_reruns(dtype):
     states = random_states(131072, heads=8, group=4, dim=128, dtype=dtype)
-    allocation = Method().allocate(states, Budget(0.025), Stored())
+    (allocation,) = allocate(Method(), states, Budget(0.025), Stored())
     check("triton", [[(states, allocation)]], steps=(1, 1, 5))
     packed, step = pack(states, allocation, MinMax()), states.queries[None, :, :1].transpose(1, 2)
     runs = [
@@ -163,5 +227,5 @@ def test_states_captured_from_a_trained_model(backend, dtype, share):
     for layer in sorted({name.split(".")[0] for name in tensors}):
         queries, keys, values = (tensors[f"{layer}.{x}"].to(DEVICE, dtype) for x in ("queries", "keys", "values"))
         states = LayerStates(queries, keys, values, keys.shape[-1] ** -0.5)
-        allocation = Method().allocate(states, Budget(share), Stored())
+        (allocation,) = allocate(Method(), states, Budget(share), Stored())
         check(backend, [[(states, allocation)]], steps=(1, 3), queries=queries[None, :, -4:].transpose(1, 2))

@@ -14,10 +14,10 @@ from transformers import AttentionInterface
 
 import rdkv
 from rdkv import RdkvError, TriZoneCache
-from rdkv.compress import AttentionMass, Budget, Fixed, Greedy, LayerStates, Method, Weights
+from rdkv.compress import AttentionMass, Budget, Fixed, Greedy, LayerStates, Method, Weights, allocate
 from rdkv.runtime.compressor import Compressor
 from rdkv.runtime.forward import cache_argument
-from rdkv.trizone.layout import Stored
+from rdkv.trizone.accounting import Stored
 
 CLOSE = 2e-2 if DEVICE.type == "cuda" else 1e-4  # the kernel rounds its operands to 16 bits; mistakes give about 1
 
@@ -31,7 +31,7 @@ def generate(model, ids, cache, **options):
 
 
 def cache_for(model, budget=0.2, **options):
-    return TriZoneCache(model.config, budget=budget, **{"min_tokens": 0} | options)
+    return TriZoneCache(model.config, budget=budget, **{"min_tokens": 0, "distortion": Fixed()} | options)
 
 
 def oracle(model, ids, prompt_length, share=0.2):
@@ -40,7 +40,7 @@ def oracle(model, ids, prompt_length, share=0.2):
     def attention(module, query, key, value, mask, scaling, **kwargs):
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
         states = LayerStates(*(x[0, :, :prompt_length] for x in (query, key, value)), scaling)
-        held = restored(states, Method().allocate(states, Budget(share), Stored()))
+        held = restored(states, allocate(Method(distortion=Fixed()), states, Budget(share), Stored()))
         nothing = [(keys[:0], values[:0]) for keys, values in held]
         prompt = dense_attention(q[:prompt_length], nothing, k[:prompt_length], v[:prompt_length], scaling)
         later = dense_attention(q[prompt_length:], held, k[prompt_length:], v[prompt_length:], scaling)
@@ -217,7 +217,7 @@ def test_without_our_cache_the_model_is_unchanged(kind):
     [
         ({"attention": "sdpa"}, {}, 'attn_implementation="rdkv"'),
         ({"attention": "eager"}, {}, 'attn_implementation="rdkv"'),
-        ({"kind": "mistral", "sliding_window": 8}, {}, "sliding window of 8"),
+        ({"kind": "mistral", "sliding_window": 8}, {"budget": 0.1}, "least is budget_tokens=8"),
         ({"kind": "gemma2"}, {}, "soft-capped"),
         ({"head_dim": 20}, {}, "multiple of 8"),
         ({}, {"budget": 0.01}, "too small.*the least is budget="),

@@ -10,12 +10,17 @@ import torch
 from offline_gpu import compile_launches
 compiled = compile_launches()
 from rdkv.runtime import fused_ops as ops
-from rdkv.trizone.kernels.attention import attend
+from rdkv.compress import Kivi, TurboQuant
+from rdkv.trizone.kernels.launch import attend
 from tiny import tiny_model
 
-for dtype, group, dim, packs in [(torch.bfloat16, 4, 128, 1), (torch.float16, 7, 80, 2), (torch.float32, 1, 64, 0)]:
+for dtype, group, dim, slots in [
+    (torch.bfloat16, 4, 128, ("mixed", TurboQuant().grids)),
+    (torch.float16, 7, 80, ("mixed", "dense", Kivi().grids)),
+    (torch.float32, 1, 64, ("dense",)),
+]:
     queries, keys = (torch.zeros(1, 1, heads, dim, dtype=dtype) for heads in (2 * group, 2))
-    attend(queries, keys, keys, torch.zeros(1, packs, 2, 8).long(), torch.zeros(1, 4).long(), 0.1)
+    attend(queries, keys, keys, torch.zeros(1, len(slots), 2, 8).long(), torch.zeros(1, 4).long(), slots, 0.1)
 for kind, dtype in [("qwen2", torch.bfloat16), ("qwen3", torch.float16)]:
     block = tiny_model(kind, dtype, device="cpu").model.layers[0]
     attention, mlp, norm = block.self_attn, block.mlp, block.input_layernorm
@@ -39,4 +44,7 @@ def test_every_kernel_compiles_for_sm_90():
         [sys.executable, "-c", PROGRAM], cwd=Path(__file__).parent, env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr[-3000:]
-    assert result.stdout.split() == [f"{name}_kernel" for name in ("attend", "fold", "gate", "matvec", "merge", "norm", "probe", "rope")]
+    assert result.stdout.split() == [
+        f"{name}_kernel"
+        for name in ("attend", "fold", "gate", "matvec", "merge", "norm", "probe", "rope", "turn", "uniform")
+    ]

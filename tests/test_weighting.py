@@ -6,7 +6,7 @@ from reference import random_states, relative_error
 from tiny import tiny_model, token_ids
 
 import rdkv
-from rdkv.compress import AttentionMass, weighting
+from rdkv.compress import AttentionMass, probe
 
 
 def full_attention(states):
@@ -25,7 +25,7 @@ def smoothed(x):
 @pytest.mark.parametrize("length", [5, 32, 33, 150])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_both_forms(length, dtype, monkeypatch):
-    monkeypatch.setattr(weighting, "PROBE_ELEMENTS", 10_000)  # so that the heads are probed in turn
+    monkeypatch.setattr(probe, "PROBE_ELEMENTS", 10_000)  # so that the heads are probed in turn
     states = random_states(length, heads=3, dtype=dtype)
     probes = full_attention(states)[:, :, -32:]
     mass, viewers = probes.sum((1, 2)), (probes[0, 0] > 0).sum(0)
@@ -47,19 +47,23 @@ def test_probe_kernel(length, group, dim, dtype, monkeypatch):
     states = random_states(length, heads=2, group=group, dim=dim, dtype=dtype)
     probes = states.queries[:, -32:].unflatten(0, (2, group))
     keys = states.keys.transpose(0, 1).contiguous().transpose(0, 1)  # strided, as a model's are
-    expected = weighting.attention_received(probes.float(), keys.float(), states.scale)
+    expected = probe.attention_received(probes.float(), keys.float(), states.scale)
     assert relative_error(probe_kernel.attention_received(probes, keys, states.scale), expected) < 1e-4
 
 
 @pytest.mark.parametrize(
     ("kind", "changes"),
-    [("qwen3", {}), ("phi3", {}), ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}})],
+    [
+        ("qwen3", {}),
+        ("phi3", {}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
+    ],
 )
 def test_weights_come_from_the_models_own_attention(kind, changes):
     ids, seen = token_ids(60), []
 
     def recording(states):
-        seen.append(weighting.attention_received(states.queries[:, -32:].unflatten(0, (2, 2)), states.keys, states.scale))
+        seen.append(probe.attention_received(states.queries[:, -32:].unflatten(0, (2, 2)), states.keys, states.scale))
         return AttentionMass()(states)
 
     model = tiny_model(kind, **changes)

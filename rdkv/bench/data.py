@@ -10,28 +10,7 @@ import huggingface_hub
 import pandas as pd
 
 from rdkv.errors import RdkvError
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RdkvError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise RdkvError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise RdkvError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
-
-
-def read_text(path: Path) -> str:
-    with reading(path):
-        return path.read_text(encoding="utf-8-sig")
-
-
-def read_json(path: Path) -> Any:
-    with reading(path):
-        return json.loads(read_text(path))
+from rdkv.files import read_text, reading
 
 
 def read_jsonl(path: Path, fields: Mapping[str, Any], limit: int | None = None) -> list[dict[str, Any]]:

@@ -1,34 +1,15 @@
 """Rate-distortion bit allocation: tensors in, widths and codes out."""
 
-from rdkv.compress.allocator import Allocator, Greedy, Uniform, WaterFilling
+from rdkv.compress.allocator import Allocator, Greedy, Tiered, Uniform, WaterFilling, continuous_widths
 from rdkv.compress.budget import Accounting, Budget, Payload
-from rdkv.compress.distortion import Calibrated, Curves, Distortion, Fixed
-from rdkv.compress.method import PRESETS, Allocation, Method, preset
-from rdkv.compress.quantizer import MinMax, Quantized, Quantizer
+from rdkv.compress.distortion import Calibrated, Curves, Distortion, Fixed, fit_exponential
+from rdkv.compress.grid import Grid, Quantized
+from rdkv.compress.head_weighting import Activation, Constant, Gradient, HeadWeighting
+from rdkv.compress.method import Method
+from rdkv.compress.plan import Plan, allocate
+from rdkv.compress.presets import PRESETS, preset
+from rdkv.compress.profile import Profile
+from rdkv.compress.quantizer import Grids, Kivi, KiviSymmetric, MinMax, Quantizer, QuaRot, TurboQuant, ZipCache
 from rdkv.compress.states import LayerStates
-from rdkv.compress.weighting import AttentionMass, Weighting, Weights
-
-__all__ = [
-    "PRESETS",
-    "Accounting",
-    "Allocation",
-    "Allocator",
-    "AttentionMass",
-    "Budget",
-    "Calibrated",
-    "Curves",
-    "Distortion",
-    "Fixed",
-    "Greedy",
-    "LayerStates",
-    "Method",
-    "MinMax",
-    "Payload",
-    "Quantized",
-    "Quantizer",
-    "Uniform",
-    "WaterFilling",
-    "Weighting",
-    "Weights",
-    "preset",
-]
+from rdkv.compress.units import Allocation
+from rdkv.compress.weighting import AttentionMass, HqeKV, SnapKV, Weighting, Weights

@@ -4,6 +4,7 @@ A unit climbs the list of widths one *step* at a time. Every allocator ranks all
 that they remove for each bit, in one stable sort: equal steps go to the earlier unit.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from rdkv.errors import RdkvError, check_choice, check_range
 
-WIDTHS = (0, 2, 4, 6, 8, 16)
+WIDTHS = (0, 2, 3, 4, 5, 6, 7, 8, 16)
+UNITS = ("token_channel", "token", "head", "layer")
+SCOPES = ("head", "layer", "model")
 
 
 def step_gains(distortion: Tensor, rates: Tensor) -> Tensor:
@@ -56,12 +59,23 @@ def _affordable(order: Tensor, costs: Tensor, left: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Allocator(ABC):
-    """`widths` are the choices, where 0 evicts; `key_share` is the part of a head's budget that keys get."""
+    """docs/configuration.md explains the options. A `unit` or `scope` of None follows the method's other parts."""
 
     widths: tuple[int, ...] = (0, 2, 4, 8, 16)
     key_share: float = 0.5
+    unit: str | None = None
+    scope: str | None = None
+    safeguard: float = 0.0
+    separate: bool = True
+    bounded: bool = False
 
     def __post_init__(self) -> None:
+        check_choice("allocator.unit", self.unit, (*UNITS, None))
+        check_choice("allocator.scope", self.scope, (*SCOPES, None))
+        check_choice("allocator.separate", self.separate, (True, False))
+        check_choice("allocator.bounded", self.bounded, (True, False))
+        if self.safeguard != 0:
+            check_range("allocator.safeguard", self.safeguard, 0, 1, "the part of its even share that a head keeps")
         if not isinstance(self.widths, list | tuple):
             raise RdkvError(f"allocator.widths must be a list such as [0,2,4,8,16], not {self.widths!r}")
         for width in self.widths:
@@ -111,3 +125,44 @@ class Uniform(Greedy):
 
     def __call__(self, weights: Tensor, distortion: Tensor, rates: Tensor, budget: Tensor) -> Tensor:
         return super().__call__(torch.ones_like(weights), distortion, rates, budget)
+
+
+@dataclass(frozen=True)
+class Tiered(Allocator):
+    """A fixed rule: the heaviest `top_share` of the kept units get the widest width, and the rest the narrowest.
+
+    As many units are kept as that mix allows, and what is left over raises the next ones by rank.
+    """
+
+    top_share: float = 0.6
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("allocator.top_share", self.top_share, 0, 1, "the share of the kept units that are widest")
+
+    def __call__(self, weights: Tensor, distortion: Tensor, rates: Tensor, budget: Tensor) -> Tensor:
+        units, steps, evicts = weights.shape[1], len(rates) - 1, self.widths[0] == 0
+        rank = weights.argsort(dim=-1, descending=True, stable=True).argsort(-1)[..., None]
+        kept = torch.full_like(budget, units)[:, None, None]
+        if evicts:
+            kept = kept.minimum(
+                (budget / rates[1].double().lerp(rates[-1].double(), self.top_share)).long()[:, None, None]
+            )
+        step = torch.arange(steps, device=weights.device)
+        turn = torch.where(rank < kept, torch.where(rank < (self.top_share * kept).round(), 1, 2) * (step >= evicts), 3)
+        order = ((turn * steps + step) * units + rank).flatten(1).argsort(-1)
+        return _affordable(order, rates.diff().expand_as(turn), (budget - units * rates[0])[:, None]).sum(-1)
+
+
+def continuous_widths(weights: Tensor, beta: float, mean: float, low: float = 0, high: float = 16) -> Tensor:
+    """The closed form: real widths log_beta(weight) + level, clipped to the bounds, whose mean is `mean`.
+
+    The mean is piecewise linear in the level, so the level is found exactly between two of its corners.
+    """
+    logs = (weights.double().clamp(min=1e-300).log() / math.log(beta)).flatten()
+    corners, order = torch.cat([low - logs, high - logs]).sort()
+    rising = torch.where(order < len(logs), 1, -1).cumsum(0)[:-1]
+    totals = torch.cat([logs.new_zeros(1), (rising * corners.diff()).cumsum(0)])
+    wanted = (mean - low) * len(logs)
+    at = (torch.searchsorted(totals, wanted) - 1).clamp(0, len(rising) - 1)
+    return (logs + corners[at] + (wanted - totals[at]) / rising[at].clamp(min=1)).clamp(low, high).view_as(weights)

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from rdkv.compress.quantizer import Grids
 from rdkv.errors import RdkvError, check_count, check_range
 
 
@@ -53,6 +54,14 @@ class Budget:
 class Accounting(Protocol):
     """The prices of one head's contents, in bits."""
 
+    def segment(self, grids: Grids, width: int, tokens: int, dim: int) -> int:
+        """A uniform segment: keys and values that all have one width. Keys and values pay alike for a bit more."""
+
+    def exact_tail(self, tokens: int) -> int:
+        """Of a tail of this many 16-bit tokens, those that a head with one width pays for at 16 bits."""
+
+    # The rest price a mixed segment, in which each token and each channel has a width of its own.
+
     def reserve(self, widths: tuple[int, ...], dim: int) -> int:
         """Set aside before the budget is shared between keys and values."""
 
@@ -62,12 +71,18 @@ class Accounting(Protocol):
     def key_cost(self, width_sum: int, tokens: int) -> int:
         """The keys of `tokens` tokens whose channel widths add up to `width_sum`."""
 
-    def key_allowance(self, token_widths: Tensor, dim: int, head_bits: int) -> Tensor:
+    def key_allowance(self, token_widths: Tensor, dim: int, head_bits: Tensor | int) -> Tensor:
         """The largest sum of channel widths [H] that fits beside values of the given widths [H, T]."""
 
 
 class Payload:
-    """Codes alone, as both papers count."""
+    """Codes alone, as both papers count. Like KIVI's paper, it takes a 16-bit tail at the width of its head."""
+
+    def segment(self, grids: Grids, width: int, tokens: int, dim: int) -> int:
+        return 2 * width * tokens * dim
+
+    def exact_tail(self, tokens: int) -> int:
+        return 0
 
     def reserve(self, widths: tuple[int, ...], dim: int) -> int:
         return 0
@@ -78,5 +93,5 @@ class Payload:
     def key_cost(self, width_sum: int, tokens: int) -> int:
         return width_sum * tokens
 
-    def key_allowance(self, token_widths: Tensor, dim: int, head_bits: int) -> Tensor:
+    def key_allowance(self, token_widths: Tensor, dim: int, head_bits: Tensor | int) -> Tensor:
         return (head_bits - token_widths.sum(-1) * dim) // token_widths.count_nonzero(-1).clamp(min=1)

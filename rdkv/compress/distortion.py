@@ -1,12 +1,13 @@
 """Distortion models: the share of a unit's energy that each width loses. Width 0 loses all of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from rdkv.compress.profile import PROFILE_WIDTHS, Profiled
 from rdkv.compress.quantizer import Quantizer
 from rdkv.compress.states import LayerStates
 from rdkv.devices import constant
@@ -36,12 +37,19 @@ def _curves(errors: Tensor, widths: Sequence[int]) -> Curves:
     return Curves(*curves[:, int(0 not in widths) : None if 16 in widths else -1])
 
 
-def fit_exponential(bits: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
-    """Alpha and beta of errors ~ alpha beta^-bits, by least squares on the logarithm of the last axis."""
-    x, y = bits.float(), errors.clamp(min=TINY).log()
-    centred = x - x.mean()
-    slope = (centred * y).sum(-1, keepdim=True) / centred.square().sum()
-    return (y.mean(-1, keepdim=True) - slope * x.mean()).exp(), (-slope).exp()
+class Fit(NamedTuple):
+    alpha: Tensor
+    beta: Tensor
+    r_squared: Tensor
+
+
+def fit_exponential(errors: Tensor, widths: tuple[int, ...] = FIT_WIDTHS) -> Fit:
+    """errors [..., W] ~ alpha beta^-width, by least squares on their logarithm."""
+    x, y = constant(widths, errors.device), errors.clamp(min=TINY).log()
+    dx, dy = x - x.mean(), y - y.mean(-1, keepdim=True)
+    slope = (dx * dy).sum(-1) / dx.square().sum()
+    explained = slope.square() * dx.square().sum() / dy.square().sum(-1)
+    return Fit((y.mean(-1) - slope * x.mean()).exp(), (-slope).exp(), explained)
 
 
 @dataclass(frozen=True)
@@ -59,38 +67,59 @@ class Fixed:
 
 
 @dataclass(frozen=True)
-class Calibrated:
-    """The quantizer's measured error on up to `tokens` evenly spaced tokens of the layer being compressed.
+class Calibrated(Profiled):
+    """The quantizer's measured error. `form="table"` uses it as it is, as RDKV does; "exponential" fits RateQuant's curve.
 
-    `form="table"` uses the error at each width, as RDKV does; `form="exponential"` fits RateQuant's curve.
+    `source="profile"` takes the mean over a profile's heads. `source="prompt"` measures up to `tokens` evenly
+    spaced tokens of the prompt, in one layer of each `every`.
     """
 
     form: str = "table"
     source: str = "prompt"
     tokens: int = 512
+    every: int = 4
 
     def __post_init__(self) -> None:
         check_choice("distortion.form", self.form, ("table", "exponential"))
-        check_choice("distortion.source", self.source, ("prompt",))
+        check_choice("distortion.source", self.source, ("prompt", "profile"))
         check_count("distortion.tokens", self.tokens)
+        check_count("distortion.every", self.every)
+
+    @property
+    def needs_profile(self) -> bool:
+        return self.source == "profile"
 
     def __call__(self, states: LayerStates, quantizer: Quantizer, widths: Sequence[int]) -> Curves:
-        device = states.keys.device
+        key = (self, quantizer, widths, states.keys.device, 0 if self.needs_profile else states.layer // self.every)
+        return states.prompt_memo.get(key, lambda: _curves(self._errors(states, quantizer, _lossy(widths)), widths))
+
+    def _errors(self, states: LayerStates, quantizer: Quantizer, widths: tuple[int, ...]) -> Tensor:
+        device, measured = states.keys.device, widths if self.form == "table" else FIT_WIDTHS
+        if self.needs_profile:
+            columns = [PROFILE_WIDTHS.index(width) for width in measured]
+            errors = self.measured.errors_of(quantizer).mean((1, 2))[:, columns].to(device)
+        else:
+            errors = _prompt_errors(states, quantizer, measured, self.tokens)
         if self.form == "table":
-            return _curves(measure_errors(states, quantizer, _lossy(widths), self.tokens), widths)
-        alpha, beta = fit_exponential(constant(FIT_WIDTHS, device), measure_errors(states, quantizer, FIT_WIDTHS, self.tokens))
-        return _curves(alpha * beta ** -constant(_lossy(widths), device), widths)
+            return errors
+        alpha, beta, _ = fit_exponential(errors)
+        return alpha[:, None] * beta[:, None] ** -constant(widths, device)
 
 
-def measure_errors(states: LayerStates, quantizer: Quantizer, widths: tuple[int, ...], tokens: int) -> Tensor:
-    """[2, W]: for keys, MSE over variance averaged over channels; for values, error over energy."""
+def squared_errors(quantizer: Quantizer, keys: Tensor, values: Tensor, widths: tuple[int, ...]) -> Iterator[Tensor]:
+    """For the keys and then the values [H, T, D]: the mean squared error of each channel, [W, H, D]."""
+    bits = constant(widths, keys.device, torch.long).view(-1, 1, 1, 1)
+    for quantize, x in ((quantizer.keys, keys), (quantizer.values, values)):
+        yield quantize(x, bits).dequantize().sub_(x).square_().mean(2)
+
+
+def _prompt_errors(states: LayerStates, quantizer: Quantizer, widths: tuple[int, ...], tokens: int) -> Tensor:
+    """[2, W], by RDKV's rule: for keys, error over variance, averaged over channels; for values, over energy."""
     if not widths:
         return states.keys.new_empty(2, 0, dtype=torch.float32)
     stride = -(-states.keys.shape[1] // tokens)
     keys, values = states.keys[:, ::stride], states.values[:, ::stride]
-    bits = constant(widths, keys.device, torch.long).view(-1, 1, 1, 1)
-    key_error = quantizer.keys(keys, bits).dequantize().sub_(keys).square_().mean((1, 2))  # [W, D]
-    value_error = quantizer.values(values, bits).dequantize().sub_(values).square_().mean((1, 2, 3))
+    key_error, value_error = squared_errors(quantizer, keys, values, widths)
     variance = keys.float().var((0, 1), correction=0).add_(TINY)
     energy = values.float().square().mean().add_(TINY)
-    return torch.stack([(key_error / variance).clamp_(max=1).mean(1), value_error / energy])
+    return torch.stack([(key_error.mean(1) / variance).clamp_(max=1).mean(1), value_error.mean((1, 2)) / energy])

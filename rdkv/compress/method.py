@@ -1,32 +1,16 @@
-"""A method is four parts; a preset is a named choice of them."""
+"""A method is four parts."""
 
-import math
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
+from dataclasses import dataclass, replace
 
 from rdkv.compress.allocator import Allocator, WaterFilling
-from rdkv.compress.budget import Accounting, Budget, dense_bits
 from rdkv.compress.distortion import Calibrated, Distortion
-from rdkv.compress.quantizer import MinMax, Quantizer
-from rdkv.compress.states import LayerStates
+from rdkv.compress.head_weighting import HeadWeighting
+from rdkv.compress.profile import Profile, Profiled, describe
+from rdkv.compress.quantizer import PLAIN, MinMax, Quantizer
 from rdkv.compress.weighting import AttentionMass, Weighting
-from rdkv.devices import constant
-from rdkv.errors import RdkvError, check_choice
+from rdkv.errors import RdkvError
 
-SINK_TOKENS = 4
-
-
-class Allocation(NamedTuple):
-    tokens: Tensor  # [H, T] value widths; 0 evicts the token's key too
-    channels: Tensor  # [H, D] key widths; 0 drops the channel
-
-
-def _ends_first(x: Tensor) -> Tensor:
-    """The first tokens, then the rest from newest to oldest, which is how ties fall. Its own inverse."""
-    return torch.cat([x[:, :SINK_TOKENS], x[:, SINK_TOKENS:].flip(1)], dim=1)
+PARTS = ("weighting", "distortion", "allocator", "quantizer")
 
 
 @dataclass(frozen=True)
@@ -38,48 +22,52 @@ class Method:
     allocator: Allocator = WaterFilling()
     quantizer: Quantizer = MinMax()
 
-    def check_budget(self, budget: Budget, accounting: Accounting, length: int, dim: int) -> None:
-        """Refuse a budget below the least that this method can store, and name that least."""
-        widths, key_share = self.allocator.widths, self.allocator.key_share
-        narrowest = min(width for width in widths if width)
-        tokens, channels = (1, 1) if widths[0] == 0 else (length, dim)
-        values = tokens * accounting.value_rate(narrowest, dim)
-        keys = accounting.key_cost(channels * narrowest, tokens)
-        least = accounting.reserve(widths, dim) + math.ceil(max(values / (1 - key_share), keys / key_share))
-        least = min(least, dense_bits(length, dim))
-        if budget.head_bits(length, dim) < least:
-            share = math.ceil(least / dense_bits(length, dim) * 1e6) / 1e6
+    def __post_init__(self) -> None:
+        for name, kind in (("allocator", Allocator), ("quantizer", Quantizer)):
+            if not isinstance(getattr(self, name), kind):
+                raise RdkvError(f"{name} takes an object whose class derives from rdkv.compress.{kind.__name__}")
+        if self.unit == "token_channel" and not self._can_mix:
             raise RdkvError(
-                f"{budget} is too small for a prompt of {length} tokens with widths {list(widths)}; the least is "
-                f"budget={share:g} (budget_tokens={math.ceil(least / dense_bits(1, dim))})"
+                f"allocator.unit=token_channel needs quantizer=minmax and even widths, not {describe(self.quantizer)} "
+                f"and {list(self.allocator.widths)}; use allocator.unit=token"
             )
+        if self.unit in ("head", "layer") and not self.widths:
+            raise RdkvError(f"allocator.unit={self.unit} needs allocator.widths from 2 to 8")
+        if (self.unit, self.scope) == ("layer", "head"):
+            raise RdkvError("allocator.unit=layer needs allocator.scope=layer or model")
 
-    def allocate(self, states: LayerStates, budget: Budget, accounting: Accounting) -> Allocation:
-        """Value tokens first, on their share of each head's budget; then key channels, on all that is left."""
-        heads, length, dim = states.keys.shape
-        self.check_budget(budget, accounting, length, dim)
-        device, widths = states.keys.device, self.allocator.widths
-        weights = states.measure(self.weighting)
-        curves = states.measure(self.distortion, self.quantizer, widths)
-        bits = constant(widths, device, torch.long)
-        head_bits = budget.head_bits(length, dim)
+    @property
+    def _can_mix(self) -> bool:
+        return self.quantizer.grids == PLAIN and not any(width % 2 for width in self.allocator.widths)
 
-        value_bits = int((head_bits - accounting.reserve(widths, dim)) * (1 - self.allocator.key_share) + 1e-6)
-        value_rates = constant(tuple(accounting.value_rate(width, dim) for width in widths), device, torch.long)
-        value_budget = torch.full((heads,), value_bits, device=device)
-        levels = self.allocator(_ends_first(weights.tokens), curves.values, value_rates, value_budget)
-        tokens = bits[_ends_first(levels)]
+    @property
+    def unit(self) -> str:
+        return self.allocator.unit or ("token_channel" if self._can_mix else "token")
 
-        allowance = accounting.key_allowance(tokens, dim, head_bits)
-        return Allocation(tokens, bits[self.allocator(weights.channels, curves.keys, bits, allowance)])
+    @property
+    def scope(self) -> str:
+        """Weights that are the same within a head would cancel in a budget of that head alone."""
+        by_head = self.unit in ("head", "layer") or isinstance(self.weighting, HeadWeighting)
+        return self.allocator.scope or ("model" if by_head else "head")
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The allocator's; a whole head or layer is never evicted or left at 16 bits."""
+        whole_heads = self.unit in ("head", "layer")
+        return tuple(width for width in self.allocator.widths if 0 < width < 16 or not whole_heads)
 
-PRESETS: dict[str, Method | None] = {
-    "rdkv": Method(),
-    "full": None,  # no compression
-}
+    @property
+    def profiled_parts(self) -> dict[str, Profiled]:
+        parts = {name: getattr(self, name) for name in PARTS}
+        return {name: part for name, part in parts.items() if isinstance(part, Profiled) and part.needs_profile}
 
-
-def preset(name: str) -> Method | None:
-    check_choice("method", name, PRESETS)
-    return PRESETS[name]
+    def with_profile(self, profile: Profile | None) -> "Method":
+        """This method with the profile given to each part that needs one. Raises if that does not satisfy them."""
+        parts: dict = {
+            name: replace(part, profile=profile or part.profile) for name, part in self.profiled_parts.items()
+        }
+        for name, part in parts.items():
+            measured = part.measured
+            if name == "distortion":
+                measured.errors_of(self.quantizer)
+        return replace(self, **parts)

@@ -21,7 +21,9 @@ def probe_kernel(
     """The first pass gives each chunk's softmax total; the second sums the probabilities over the probes."""
     chunk, head, block = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2)
     p, d = block * PROBES + tl.arange(0, PROBES), tl.arange(0, BD)
-    queries = tl.load(probes + (head * count + p[None, :]) * D + d[:, None], (p < count)[None, :] & (d < D)[:, None], 0.0)
+    queries = tl.load(
+        probes + (head * count + p[None, :]) * D + d[:, None], (p < count)[None, :] & (d < D)[:, None], 0.0
+    )
     position = length - window + p % window
     block_index = head * tl.num_programs(2) + block
     slots = log_totals + block_index * CHUNKS * PROBES + tl.arange(0, PROBES)

@@ -1,66 +1,115 @@
-"""Quantizers: integer codes with a 16-bit step and offset for each group."""
+"""Quantizers: a grid for the keys, a grid for the values, and how many of the newest tokens stay at 16 bits."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from rdkv.devices import constant
+from rdkv.compress.grid import Grid, Quantized
+from rdkv.errors import RdkvError, check_count
 
-INTERVALS = tuple(2**bits - 1 for bits in range(17))
-
-
-def half_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type of 16-bit rows, steps and offsets: the model's own, or bfloat16, which has float32's range."""
-    return torch.float16 if dtype == torch.float16 else torch.bfloat16
+BLOCK = 32  # groups are multiples of this, which is how many channels the kernel reads at once
 
 
-class Quantized(NamedTuple):
-    codes: Tensor  # [..., T, D] whole numbers in float32
-    step: Tensor  # 16-bit, broadcasts against the codes
-    offset: Tensor
+class Grids(NamedTuple):
+    keys: Grid
+    values: Grid
 
-    def dequantize(self) -> Tensor:
-        return torch.addcmul(self.offset, self.codes, self.step)
-
-
-class Quantizer(Protocol):
-    def keys(self, keys: Tensor, bits: Tensor) -> Quantized:
-        """Keys [..., T, D] at widths [..., 1, D], with a step and an offset for each channel."""
-
-    def values(self, values: Tensor, bits: Tensor) -> Quantized:
-        """Values [..., T, D] at widths [..., T, 1], with a step and an offset for each token."""
+    def check(self) -> None:
+        """Refuse what the kernel cannot read."""
+        keys, values = self
+        by_channel = keys.axis == "channel" and keys.levels != "gaussian" and not keys.rotation
+        by_token = keys.axis == "token" and keys.levels != "min_max" and not keys.group
+        if not (by_channel or by_token) or keys.balanced or values.axis != "token":
+            raise RdkvError(f"the packed layout cannot hold {self}; docs/layout.md lists the grids that it can")
+        if keys.group % BLOCK or values.group % BLOCK:
+            raise RdkvError(f"quantizer.group must be a multiple of {BLOCK}, not {keys.group or values.group}")
 
 
-def _step(span: Tensor, intervals: tuple[int, ...], bits: Tensor, half: torch.dtype) -> Tensor:
-    """span / intervals[bits] in 16 bits: nudged up, so that it is never 0 and the grid still covers the span."""
-    eps, least = torch.finfo(half).eps, 2.0**-24 if half == torch.float16 else 2.0**-120
-    share = constant(tuple((1 + eps / 2) / max(1, count) for count in intervals), span.device)[bits]
-    return torch.addcmul(constant((least,), span.device), span, share).to(half)
-
-
-def _round_down(x: Tensor, dtype: torch.dtype) -> Tensor:
-    nearest = x.to(dtype)
-    return torch.where(nearest > x, nearest.nextafter(torch.full_like(nearest, -torch.inf)), nearest)
-
-
-def min_max(x: Tensor, bits: Tensor, dim: int) -> Quantized:
-    """Round to the nearest of 2^bits even levels that span each group along `dim`. No value is clipped."""
-    half = half_dtype(x.dtype)
-    low, high = x.aminmax(dim=dim, keepdim=True)
-    offset = low if x.dtype == half else _round_down(low, half)
-    origin = offset.float()
-    step = _step(high - origin, INTERVALS, bits, half)
-    return Quantized(((x - origin) / step).round_(), step, offset)
+PLAIN = Grids(Grid("channel"), Grid("token"))  # the only grids that allow a width for each channel and token
 
 
 @dataclass(frozen=True)
-class MinMax:
-    """RDKV's quantizer: asymmetric and uniform, keys by channel and values by token."""
+class Quantizer(ABC):
+    """Override `keys` or `values` to choose codes or scales another way, such as by clipping."""
+
+    tail: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("quantizer.tail", self.tail, least=0)
+        self.grids.check()
+
+    @property
+    @abstractmethod
+    def grids(self) -> Grids: ...
 
     def keys(self, keys: Tensor, bits: Tensor) -> Quantized:
-        return min_max(keys, bits, dim=-2)
+        """Keys [..., T, D] at widths that broadcast against [..., 1, D]."""
+        return self.grids.keys.quantize(keys, bits)
 
     def values(self, values: Tensor, bits: Tensor) -> Quantized:
-        return min_max(values, bits, dim=-1)
+        """Values [..., T, D] at widths that broadcast against [..., T, 1]."""
+        return self.grids.values.quantize(values, bits)
+
+
+@dataclass(frozen=True)
+class MinMax(Quantizer):
+    """RDKV's: asymmetric, keys by channel and values by token."""
+
+    @property
+    def grids(self) -> Grids:
+        return PLAIN
+
+
+@dataclass(frozen=True)
+class Kivi(Quantizer):
+    """KIVI (Liu et al., 2024): MinMax in groups, with the newest tokens left at 16 bits."""
+
+    tail: int = 128
+    group: int = 32
+
+    @property
+    def grids(self) -> Grids:
+        return Grids(Grid("channel", group=self.group), Grid("token", group=self.group))
+
+
+@dataclass(frozen=True)
+class KiviSymmetric(Quantizer):
+    """What RateQuant calls KIVI: one symmetric scale for each key channel, no groups and no tail."""
+
+    @property
+    def grids(self) -> Grids:
+        return Grids(Grid("channel", "symmetric"), Grid("token"))
+
+
+@dataclass(frozen=True)
+class QuaRot(Quantizer):
+    """A Hadamard rotation, then symmetric rounding by token. `rotate=False` is the rounding alone."""
+
+    rotate: bool = True
+
+    @property
+    def grids(self) -> Grids:
+        return Grids(*[Grid("token", "symmetric", rotation="hadamard" if self.rotate else None)] * 2)
+
+
+@dataclass(frozen=True)
+class TurboQuant(Quantizer):
+    """A random rotation, then a Lloyd-Max codebook scaled to each token's norm."""
+
+    @property
+    def grids(self) -> Grids:
+        return Grids(*[Grid("token", "gaussian", rotation="random")] * 2)
+
+
+@dataclass(frozen=True)
+class ZipCache(Quantizer):
+    """ZipCache (He et al., 2024): keys by channel; values by token, after their channels are balanced."""
+
+    @property
+    def grids(self) -> Grids:
+        return Grids(Grid("channel"), Grid("token", balanced=True))
+
+
+QUANTIZERS = (MinMax(), Kivi(), KiviSymmetric(), QuaRot(), TurboQuant(), ZipCache())

@@ -1,12 +1,31 @@
 """What compression sees of one layer and one prompt."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
+from rdkv.devices import fetch
+from rdkv.errors import RdkvError
+
 T = TypeVar("T")
+
+
+class Memo:
+    """Results by key. Keys are compared with ==, so a user's part need not be hashable."""
+
+    def __init__(self) -> None:
+        self.results: list[tuple[Any, Any]] = []
+
+    def get(self, key: Any, compute: Callable[[], T]) -> T:
+        for known, result in self.results:
+            if known == key:
+                return result
+        self.results.append((key, result := compute()))
+        return result
 
 
 @dataclass
@@ -18,13 +37,25 @@ class LayerStates:
     values: Tensor  # [H, T, D]
     scale: float  # multiplies q.k before the softmax
     layer: int = 0
-    _results: list[tuple[tuple[Any, ...], Any]] = field(default_factory=list, repr=False)
+    prompt_memo: Memo = field(default_factory=Memo, repr=False)  # shared by all layers of this prompt
+    _memo: Memo = field(default_factory=Memo, repr=False)
 
     def measure(self, part: Callable[..., T], *args: Any) -> T:
         """`part(self, *args)`, computed once however many methods and budgets share this prefill."""
-        call = (part, *args)
-        for known, result in self._results:
-            if known == call:
-                return result
-        self._results.append((call, part(self, *args)))
-        return self._results[-1][1]
+        return self._memo.get((part, *args), lambda: part(self, *args))
+
+
+def value_peak(states: LayerStates) -> Callable[[], float]:
+    """Start finding the largest |value|. The returned function gives it, and refuses NaN and infinity."""
+    layer = states.layer
+    extremes = fetch(torch.stack([end for x in (states.keys, states.values) for end in x.transpose(0, 1).aminmax()]))
+
+    def result() -> float:
+        ends = extremes()
+        if not all(map(math.isfinite, ends)):
+            raise RdkvError(
+                f"layer {layer} has NaN or infinite keys or values; if the model is in float16, use bfloat16"
+            )
+        return max(map(abs, ends[2:]))
+
+    return result

@@ -1,4 +1,4 @@
-"""Weightings: how much an error in each value token and each key channel costs."""
+"""Weightings from the prompt: how much an error in each value token and each key channel costs."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rdkv.compress.probe import attention_received, last_queries
 from rdkv.compress.states import LayerStates
-from rdkv.devices import constant, triton_runs_on
+from rdkv.devices import constant
 from rdkv.errors import RdkvError, check_choice, check_count
 
-PROBE_ELEMENTS = 1 << 25  # attention probabilities held at once (128 MiB)
+PROTECTED = 1e25  # a weight above any measured one
 
 
 class Weights(NamedTuple):
@@ -23,25 +24,6 @@ class Weighting(Protocol):
     def __call__(self, states: LayerStates) -> Weights: ...
 
 
-def attention_received(probes: Tensor, keys: Tensor, scale: float) -> Tensor:
-    """Causal attention that the last W queries [H, G, W, D] pay to each key, summed: [H, T]."""
-    if keys.dtype != torch.float32 and triton_runs_on(keys.device):
-        from rdkv.compress import probe_kernel
-
-        return probe_kernel.attention_received(probes, keys, scale)
-    _, group, window, _ = probes.shape
-    length = keys.shape[1]
-    future = torch.ones(window, window, dtype=torch.bool, device=keys.device).triu(1).repeat(group, 1)
-    heads_at_once = max(1, PROBE_ELEMENTS // (group * window * length))
-    scaled = probes.flatten(1, 2).float() * scale
-    sums = []
-    for some_probes, some_keys in zip(scaled.split(heads_at_once), keys.split(heads_at_once), strict=True):
-        logits = some_probes @ some_keys.float().mT  # [h, G * W, T]
-        logits[..., -window:].masked_fill_(future, -torch.inf)
-        sums.append(logits.softmax(-1).sum(1))
-    return torch.cat(sums)
-
-
 def moving_average(weights: Tensor, width: int) -> Tensor:
     """Centred mean over the last axis, reflected at both ends."""
     reach = min(width // 2, weights.shape[-1] - 1)
@@ -51,6 +33,23 @@ def moving_average(weights: Tensor, width: int) -> Tensor:
 def _spread(x: Tensor, dim: int) -> Tensor:
     low, high = x.aminmax(dim=dim)
     return high.float() - low.float()
+
+
+def _mass(states: LayerStates, window: int) -> Tensor:
+    return attention_received(last_queries(states, window), states.keys, states.scale)
+
+
+def _channel_norms(states: LayerStates, window: int) -> Tensor:
+    """|Q_c| |K_c| of the probes and all keys, [H, D]."""
+    queries = torch.linalg.vector_norm(last_queries(states, window), dim=(1, 2), dtype=torch.float32)
+    return queries * torch.linalg.vector_norm(states.keys, dim=1, dtype=torch.float32)
+
+
+def _check_probe(window: int, pool: int) -> None:
+    check_count("weighting.window", window)
+    check_count("weighting.pool", pool)
+    if pool % 2 == 0:
+        raise RdkvError(f"weighting.pool is a centred average and must be odd, not {pool}")
 
 
 @dataclass(frozen=True)
@@ -68,22 +67,54 @@ class AttentionMass:
 
     def __post_init__(self) -> None:
         check_choice("weighting.form", self.form, ("code", "paper"))
-        check_count("weighting.window", self.window)
-        check_count("weighting.pool", self.pool)
-        if self.pool % 2 == 0:
-            raise RdkvError(f"weighting.pool is a centred average and must be odd, not {self.pool}")
+        _check_probe(self.window, self.pool)
 
     def __call__(self, states: LayerStates) -> Weights:
-        heads, length, dim = states.keys.shape
-        probes = states.queries[:, -self.window :].unflatten(0, (heads, -1))  # [H, G, W, D]
-        _, group, window, _ = probes.shape
-        mass = attention_received(probes, states.keys, states.scale)
-        query_norm = torch.linalg.vector_norm(probes, dim=(1, 2), dtype=torch.float32)
-        norms = query_norm * torch.linalg.vector_norm(states.keys, dim=1, dtype=torch.float32)
+        _, length, dim = states.keys.shape
+        _, group, window, _ = last_queries(states, self.window).shape
+        mass, norms = states.measure(_mass, self.window), states.measure(_channel_norms, self.window)
         if self.form == "paper":
             return Weights(
                 moving_average(mass, self.pool) * _spread(states.values, 2),
                 norms * dim**-0.5 * _spread(states.keys, 1),
             )
-        mass[:, -window:].mul_(constant(tuple(window / viewers for viewers in range(window, 0, -1)), mass.device))
-        return Weights(moving_average(mass / window, self.pool), norms.square() / (group * window * length))
+        per_viewer = mass / window
+        per_viewer[:, -window:] *= constant(tuple(window / viewers for viewers in range(window, 0, -1)), mass.device)
+        return Weights(moving_average(per_viewer, self.pool), norms.square() / (group * window * length))
+
+
+@dataclass(frozen=True)
+class SnapKV:
+    """SnapKV (Li et al., 2024): the last `window` tokens stay, and vote on the others. Channels weigh as in ThinK."""
+
+    window: int = 32
+    pool: int = 5
+
+    def __post_init__(self) -> None:
+        _check_probe(self.window, self.pool)
+
+    def __call__(self, states: LayerStates) -> Weights:
+        mass = states.measure(_mass, self.window)
+        tokens = torch.full_like(mass, PROTECTED)
+        if mass.shape[1] > self.window:
+            tokens[:, : -self.window] = F.avg_pool1d(mass[:, : -self.window], self.pool, 1, self.pool // 2)
+        return Weights(tokens, states.measure(_channel_norms, self.window).square())
+
+
+@dataclass(frozen=True)
+class HqeKV:
+    """HqeKV: blocks of tokens weigh their attention times their values' range, summed over the layer's heads."""
+
+    window: int = 20
+    block: int = 32
+
+    def __post_init__(self) -> None:
+        check_count("weighting.window", self.window)
+        check_count("weighting.block", self.block)
+
+    def __call__(self, states: LayerStates) -> Weights:
+        attention = AttentionMass(window=self.window, pool=1)(states)
+        scores = attention.tokens.sum(0) * _spread(states.values, 2).sum(0)
+        blocks = F.avg_pool1d(scores[None], min(self.block, len(scores)), ceil_mode=True)
+        tokens = blocks.repeat_interleave(self.block, 1)[:, : len(scores)]
+        return Weights(tokens.expand_as(attention.tokens), attention.channels)

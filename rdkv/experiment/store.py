@@ -12,17 +12,11 @@ import yaml
 from filelock import FileLock, Timeout
 
 from rdkv.bench.base import Record
-from rdkv.bench.data import read_text
+from rdkv.files import read_text, write_atomically
 from rdkv.errors import RdkvError
 
 FORMAT_VERSION = 1
 NOT_SETTINGS = ("format_version", "environment")
-
-
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
 
 
 def job_id(key: Record) -> str:

@@ -4,7 +4,6 @@ transformers does not give the attention function the cache, so our cache's `upd
 place of the keys and values. With any other cache, or none, both functions are transformers' own SDPA.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,6 +16,7 @@ from transformers.modeling_utils import AttentionInterface
 from rdkv.errors import RdkvError
 
 NO_DENSE_KEYS = 0  # the key length by which our cache makes itself known to the mask function
+WRONG_ATTENTION = 'rdkv needs its own attention function: load the model with attn_implementation="rdkv"'
 UNSUPPORTED = {"softcap": "soft-capped logits", "s_aux": "attention sinks", "position_bias": "a position bias"}
 
 
@@ -37,15 +37,19 @@ def find_padding(mask: Tensor | None, count: int) -> Padding | None:
 class Handle:
     """New keys and values [B, H, T, D] on their way to the cache layer that will store them."""
 
-    attend: Callable[[Tensor, Tensor, Tensor, Padding | None, float], Tensor]
+    layer: Any  # a HandleLayer
     keys: Tensor
     values: Tensor
 
     def __getattr__(self, name: str) -> NoReturn:
         raise RdkvError(
-            'TriZoneCache needs the rdkv attention function: load the model with attn_implementation="rdkv". '
-            "If you did, this model changes its keys after caching them, which is not supported"
+            f"{WRONG_ATTENTION}. If you did, this model changes its keys after caching them, which is not supported"
         )
+
+
+def check_attention(model: Any) -> None:
+    if model.config.get_text_config(decoder=True)._attn_implementation != "rdkv":
+        raise RdkvError(WRONG_ATTENTION)
 
 
 def mask_function(*, q_length: int, kv_length: int, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
@@ -65,8 +69,9 @@ def attention_function(
     if isinstance(attention_mask, Tensor):
         raise RdkvError("TriZoneCache takes a 2D padding mask, not a 4D attention mask")
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    queries, keys, values = (x.transpose(1, 2) for x in (query, key.keys, key.values))
-    return key.attend(queries, keys, values, attention_mask, scale), None
+    key.layer.bind(module)
+    states = query.transpose(1, 2), key.keys.transpose(1, 2), key.values.transpose(1, 2)
+    return key.layer.attend(*states, attention_mask, scale), None
 
 
 AttentionInterface.register("rdkv", attention_function)

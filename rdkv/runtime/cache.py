@@ -1,33 +1,24 @@
 """The compressed cache for transformers models."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
-from transformers.cache_utils import Cache, get_layer_types_and_kwargs
+from transformers.cache_utils import Cache
 
-from rdkv.compress import Allocator, Budget, Distortion, Method, Quantizer, Weighting, preset
-from rdkv.errors import RdkvError, check_choice
+from rdkv.compress import Allocator, Budget, Distortion, Method, Profile, Quantizer, Weighting, preset
+from rdkv.errors import RdkvError
+from rdkv.runtime import saving
 from rdkv.runtime.compressor import Compressor
+from rdkv.runtime.contents import Contents, Widths
 from rdkv.runtime.layer import TriZoneLayer
-from rdkv.trizone.zones import BACKENDS, Zones
+from rdkv.runtime.model_facts import check_shape, identity, layer_windows
+from rdkv.trizone.zones import Zones
 
 DEFAULT_SHARE = 0.025
-
-
-def head_size(config: PreTrainedConfig) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def attention_window(config: PreTrainedConfig) -> int | None:
-    """The length past which some layer stops attending to every earlier token, if there is one."""
-    kinds = set(get_layer_types_and_kwargs(config)[0])
-    others = kinds - {"full_attention", "sliding_attention"}
-    if others or config.is_encoder_decoder or getattr(config, "num_kv_shared_layers", 0):
-        what = f"{', '.join(sorted(others))} layers" if others else "cross-attention or shared keys and values"
-        raise RdkvError(f"{config.model_type} has {what}, which rdkv does not support")
-    return config.sliding_window if "sliding_attention" in kinds else None
 
 
 class TriZoneCache(Cache):
@@ -35,10 +26,11 @@ class TriZoneCache(Cache):
 
     Give at most one of `budget` (the share of the 16-bit cache that is kept; 0.025 if none is given),
     `budget_tokens` and `bits`. A head may always hold `min_tokens` tokens' worth, so short prompts stay whole.
-    `weighting`, `distortion`, `allocator` and `quantizer` replace that part of the method.
+    `weighting`, `distortion`, `allocator` and `quantizer` replace that part of the method. `profile` comes from
+    `rdkv.calibrate`. `keep_widths` records each token's width for `widths` and `plot`, at a byte a token and head.
     """
 
-    layers: list[TriZoneLayer]  # type: ignore[assignment]
+    layers: list[TriZoneLayer]
 
     def __init__(
         self,
@@ -51,55 +43,86 @@ class TriZoneCache(Cache):
         accounting: str = "stored",
         min_tokens: int = 32,
         backend: str = "auto",
+        profile: Profile | None = None,
+        keep_widths: bool = False,
         weighting: Weighting | None = None,
         distortion: Distortion | None = None,
         allocator: Allocator | None = None,
         quantizer: Quantizer | None = None,
     ) -> None:
-        chosen = preset(method) if isinstance(method, str) else method
+        chosen = method if isinstance(method, Method) else preset(method)
         given = {"weighting": weighting, "distortion": distortion, "allocator": allocator, "quantizer": quantizer}
         parts: dict[str, Any] = {name: part for name, part in given.items() if part is not None}
         for name, part in parts.items():
             if chosen is None or isinstance(part, str | type):
                 raise RdkvError(f"{name} takes an object, such as those in rdkv.compress, and a method that compresses")
+        if not isinstance(profile, Profile | None):
+            raise RdkvError("profile takes what rdkv.calibrate or rdkv.Profile.load returns")
         if budget is None and budget_tokens is None and bits is None:
             budget = DEFAULT_SHARE
-        limit = Budget(budget, budget_tokens, bits, min_tokens)
-        self._build(config, [Compressor(chosen and replace(chosen, **parts), limit, accounting)], backend)
+        chosen = chosen and replace(chosen, **parts).with_profile(profile)
+        compressor = Compressor(chosen, Budget(budget, budget_tokens, bits, min_tokens), accounting)
+        self._build(config, [compressor], backend, keep_widths)
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, compressors: Sequence[Compressor], backend: str = "auto") -> "TriZoneCache":
+    def of(
+        cls,
+        config: PreTrainedConfig,
+        compressors: Sequence[Compressor],
+        backend: str = "auto",
+        keep_widths: bool = False,
+    ) -> "TriZoneCache":
         """A cache in which each row of the prompt becomes one row for each compressor, from one prefill."""
         cache = cls.__new__(cls)
-        cache._build(config, compressors, backend)
+        cache._build(config, compressors, backend, keep_widths)
         return cache
 
-    def _build(self, config: PreTrainedConfig, compressors: Sequence[Compressor], backend: str) -> None:
-        check_choice("backend", backend, BACKENDS)
+    def _build(
+        self, config: PreTrainedConfig, compressors: Sequence[Compressor], backend: str, keep_widths: bool
+    ) -> None:
+        if not isinstance(config, PreTrainedConfig):
+            raise RdkvError(f"TriZoneCache takes model.config, not a {type(config).__name__}")
         config = config.get_text_config(decoder=True)
-        self.window = attention_window(config)
-        super().__init__(layers=[TriZoneLayer(i, compressors, backend) for i in range(config.num_hidden_layers)])
+        self.model, self.contents = identity(config), Contents(layer_windows(config), compressors, backend, keep_widths)
+        for part in (part for one in compressors if one.method for part in one.method.profiled_parts.values()):
+            check_shape("the profile", part.measured.model, config)
+            self.contents.weights = self.contents.profile_weights = part.measured.model["weights"]
+        super().__init__(layers=[TriZoneLayer(index, self.contents) for index in range(config.num_hidden_layers)])
 
     def check_room(self, count: int) -> None:
         """Raise before any layer changes, if `count` more tokens cannot be taken."""
-        seen = self.layers[0].seen
-        if seen != self.layers[-1].seen:
+        first, window = self.layers[0], self.contents.windows[0]
+        if first.seen != self.layers[-1].seen:
             raise RdkvError("the cache's layers disagree: an earlier pass failed, or was another model's; call reset()")
-        if self.window is not None and seen + count > self.window:
+        if window and first.seen + count > window and first.zones and first.zones.slots:
             raise RdkvError(
-                f"this model has a sliding window of {self.window} tokens, and rdkv cannot go past it "
-                f"({seen + count} tokens asked for); use a shorter input or a model with full attention"
+                f"this model's sliding window of {window} tokens cannot move over a compressed prompt "
+                f"({first.seen + count} tokens asked for); stay inside it, or use budget=1"
             )
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if layer_idx == 0:
-            self.check_room(key_states.shape[-2])
+            count = key_states.shape[-2]
+            self.check_room(count)
+            if count > 1 or not self.layers[0].seen:
+                _refuse_chunked_prefill()
         return self.layers[layer_idx].update(key_states, value_states)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """`crop(-n)` forgets the last n tokens, which must have come after the compressed prompt."""
+        most = min(layer.droppable for layer in self.layers)
+        if not -most <= tokens_to_remove <= 0:
+            raise RdkvError(
+                f"crop({tokens_to_remove}) is not possible: pass -n to drop the last n tokens, where n is at most {most}; "
+                "earlier tokens are compressed, padded or out of the window. For assisted decoding, call rdkv.prefill first"
+            )
+        if tokens_to_remove:
+            super().crop(int(tokens_to_remove))
 
     @property
     def zones(self) -> list[Zones]:
         """Each layer's storage; empty before the prompt."""
-        return [layer.zones for layer in self.layers if layer.zones is not None]
+        return [zones for zones in self.contents.zones if zones is not None]
 
     @property
     def batch_size(self) -> int:
@@ -108,7 +131,7 @@ class TriZoneCache(Cache):
     @property
     def backend(self) -> str:
         """`triton` or `torch`, once the prompt has shown where the model runs."""
-        return "+".join(sorted({zones.backend for zones in self.zones})) or self.layers[0].backend
+        return "+".join(sorted({zones.backend for zones in self.zones})) or self.contents.backend
 
     @property
     def nbytes(self) -> int:
@@ -120,8 +143,49 @@ class TriZoneCache(Cache):
         """All that is held for the tokens after the prompt, spare room included."""
         return sum(zones.new_token_bytes for zones in self.zones)
 
+    @property
+    def zone_bytes(self) -> dict[str, int]:
+        """A: codes with their scales and tables. B: the prompt's unquantized rows. C: `new_token_bytes`."""
+        exact = sum(zones.exact_bytes for zones in self.zones)
+        return {"A": self.nbytes - exact, "B": exact, "C": self.new_token_bytes}
+
+    def widths(self, layer: int, row: int = 0) -> Widths:
+        """The width of each of the prompt's tokens, padding left out, and of each key channel."""
+        if not self.zones or self.zones[layer].rows[row].widths is None:
+            raise RdkvError("widths are recorded by a TriZoneCache(..., keep_widths=True), once it has seen its prompt")
+        return self.zones[layer].rows[row].widths
+
+    def plot(self, row: int = 0) -> Any:
+        """A matplotlib figure of `widths` for every layer and head."""
+        from rdkv.width_map import width_map
+
+        return width_map([self.widths(layer, row) for layer in range(len(self.layers))])
+
+    def save(self, path: str | Path) -> None:
+        """Write one safetensors file. An earlier file at `path` is replaced only once the new one is whole."""
+        self.check_room(0)
+        saving.save(Path(path), self.model, self.contents, self.layers)
+
+    @classmethod
+    def load(cls, path: str | Path, config: PreTrainedConfig, backend: str = "auto") -> "TriZoneCache":
+        """The cache moves to the model's device when it is first used."""
+        cache = cls.of(config, [], backend)
+        saving.load(Path(path), config.get_text_config(decoder=True), cache.contents, cache.layers)
+        return cache
+
     def __repr__(self) -> str:
-        return (
-            f"TriZoneCache(layers={len(self.layers)}, rows={max(self.batch_size, 0)}, tokens={self.get_seq_length()}, "
-            f"nbytes={self.nbytes:,}, new_token_bytes={self.new_token_bytes:,}, backend={self.backend!r})"
-        )
+        zones = ", ".join(f"zone {name} {size:,} B" for name, size in self.zone_bytes.items())
+        shape = f"layers={len(self.layers)}, rows={max(self.batch_size, 0)}, tokens={self.get_seq_length()}"
+        return f"TriZoneCache({shape}, nbytes={self.nbytes:,} ({zones}), backend={self.backend!r})"
+
+
+def _refuse_chunked_prefill() -> None:
+    """`generate` does not tell a cache where the prompt ends, so its first chunk alone would be compressed.
+
+    Nor does it pass its settings on, so they are read from its frame.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_prefill":
+        frame = frame.f_back
+    if frame and getattr(frame.f_locals.get("generation_config"), "prefill_chunk_size", None):
+        raise RdkvError("TriZoneCache does not support prefill_chunk_size; for a low peak of memory, use rdkv.generate")

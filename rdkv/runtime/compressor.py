@@ -1,17 +1,22 @@
-"""A method, a budget and an accounting: all that turns a layer's states into a row of the cache."""
+"""A method, a budget and an accounting: all that turns a prompt's states into rows of the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from rdkv.compress import Accounting, Budget, LayerStates, Method, Payload
+from rdkv.compress import Accounting, Allocation, Budget, LayerStates, Method, Payload, Plan
 from rdkv.compress.budget import dense_bits
+from rdkv.compress.plan import price_units
+from rdkv.compress.states import value_peak
 from rdkv.errors import RdkvError, check_choice
-from rdkv.trizone.layout import ALIGN, Stored
-from rdkv.trizone.pack import begin_pack
+from rdkv.trizone.accounting import Stored
+from rdkv.trizone.layout import ALIGN, Packed
+from rdkv.trizone.pack import begin_pack, pack
+from rdkv.trizone.uniform import unpacked
 from rdkv.trizone.zones import Row
 
 ACCOUNTINGS: dict[str, Accounting] = {"stored": Stored(), "payload": Payload()}
+
+Finish = Callable[[], Iterator[tuple[int, Row, list[Allocation]]]]  # gives the layers that are ready, by number
 
 
 @dataclass(frozen=True)
@@ -19,26 +24,60 @@ class Compressor:
     method: Method | None  # None keeps the full cache
     budget: Budget
     accounting: str = "stored"
+    unpack: bool = False  # hold the dequantized numbers as 16-bit rows, to measure what packing gains
 
     def __post_init__(self) -> None:
         check_choice("accounting", self.accounting, ACCOUNTINGS)
 
-    def keeps_whole(self, length: int, dim: int) -> bool:
-        return self.method is None or self.budget.head_bits(length, dim) >= dense_bits(length, dim)
+    def holds(self, tokens: int, length: int, dim: int) -> bool:
+        """Whether the budget for a prompt of `length` covers this many tokens as they are."""
+        return self.method is None or self.budget.head_bits(length, dim) >= dense_bits(tokens, dim)
 
     def check(self, length: int, dim: int) -> None:
         """Raise now what compressing a prompt of this length would raise."""
         if dim % ALIGN:
             raise RdkvError(f"the head size must be a multiple of {ALIGN}, but this model's is {dim}")
         if self.method is not None:
-            self.method.check_budget(self.budget, ACCOUNTINGS[self.accounting], length, dim)
+            price_units(self.method, self.budget, ACCOUNTINGS[self.accounting], length, dim)
 
-    def begin(self, states: LayerStates) -> Callable[[], Row]:
-        """Allocate now; the returned function packs."""
-        _, length, dim = states.keys.shape
+    def plan(self, windows: Sequence[int], length: int, dim: int) -> Plan | None:
+        """For one prompt; None keeps every layer whole, or its whole window.
+
+        Packed tokens have no positions, so a window cannot slide over them. Sliding layers are therefore
+        compressed only where the model has no others and the prompt ends inside the window.
+        """
+        layers = [layer for layer, window in enumerate(windows) if not window]
+        exact = length if layers else min(length, max(windows))
+        if not layers and length >= min(windows) and not self.holds(exact, length, dim):
+            raise RdkvError(
+                f"every layer of this model has a sliding window, of {exact} tokens, and the prompt fills it. A full "
+                f"window is not compressed, so the least is budget_tokens={exact}"
+            )
         self.check(length, dim)
-        if self.method is None or self.keeps_whole(length, dim):
-            return partial(Row.whole, states.keys, states.values)
-        allocation = self.method.allocate(states, self.budget, ACCOUNTINGS[self.accounting])
-        finish, dtype = begin_pack(states, allocation, self.method.quantizer), states.keys.dtype
-        return lambda: Row.packed([finish()], dtype)
+        if self.method is None or self.holds(exact, length, dim):
+            return None
+        return Plan(self.method, self.budget, ACCOUNTINGS[self.accounting], layers or range(len(windows)))
+
+    def begin(self, states: LayerStates, plan: Plan | None, window: int) -> Finish:
+        """Allocate now; the returned function packs."""
+        peak, layer, keys, values = states.measure(value_peak), states.layer, states.keys, states.values
+        ready = plan.add(states) if plan and layer in plan.layers else None
+        quantizer = (self.method or Method()).quantizer
+        segments = ready[0].segments if isinstance(ready, list) and ready else []
+        begun = [begin_pack(keys, values, segment, quantizer) for segment in segments]
+
+        def row(packs: list[Packed]) -> Row:
+            return Row.packed(list(map(unpacked, packs)) if self.unpack else packs, keys.dtype)
+
+        def finish() -> Iterator[tuple[int, Row, list[Allocation]]]:
+            bound = peak()
+            if ready is None:
+                yield layer, Row.whole(keys, values, window), []
+            elif begun:
+                yield layer, row([write(bound) for write in begun]), segments
+            else:
+                for held in ready:
+                    packs = [pack(held.keys, held.values, segment, quantizer) for segment in held.segments]
+                    yield held.layer, row(packs), held.segments
+
+        return finish

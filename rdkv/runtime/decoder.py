@@ -1,7 +1,7 @@
 """The decode step: eager anywhere, and one CUDA graph, reused across prompts, on the Triton backend."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,6 +16,7 @@ from rdkv.runtime.forward import Forward, single_device
 from rdkv.runtime.layer import HandleLayer
 from rdkv.runtime.sampling import Sampler
 from rdkv.trizone.layout import TAIL_FIELDS
+from rdkv.trizone.zones import triton_attention
 
 GRAPHS_KEPT = 8  # for each model; the least recently used goes first
 
@@ -56,14 +57,12 @@ class Decoder:
 class TableLayer(HandleLayer):
     """What a graph sees of a cache layer: copies of its two tables, at addresses that never change."""
 
-    def __init__(self, segments: Tensor, tails: Tensor) -> None:
+    def __init__(self, segments: Tensor, tails: Tensor, slots: tuple[Hashable, ...]) -> None:
         super().__init__()
-        self.segments, self.tails = segments, tails
+        self.tables = segments, tails, slots
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, padding: Padding | None, scale: float) -> Tensor:
-        from rdkv.trizone.kernels.attention import attend
-
-        return attend(queries, keys, values, self.segments, self.tails, scale)
+        return triton_attention()(queries, keys, values, *self.tables, scale)
 
 
 class GraphDecoder(Decoder):
@@ -71,15 +70,17 @@ class GraphDecoder(Decoder):
 
     def __init__(self, forward: Forward, sampler: Sampler, cache: TriZoneCache) -> None:
         super().__init__(forward, sampler, cache.batch_size, cache.zones[0].device)
-        self.segments = torch.stack([zones.segments for zones in cache.zones])
-        self.tails = self.segments.new_zeros(len(cache.zones), cache.batch_size, TAIL_FIELDS)
-        self.tables = Cache(layers=[TableLayer(*pair) for pair in zip(self.segments, self.tails, strict=True)])
+        sizes = [zones.segments.numel() for zones in cache.zones]
+        self.segments = self.tokens.new_zeros(sum(sizes))
+        self.tails = self.tokens.new_zeros(len(cache.zones), cache.batch_size, TAIL_FIELDS)
+        layers = zip(self.segments.split(sizes), self.tails, (zones.slots for zones in cache.zones), strict=True)
+        self.tables = Cache(layers=[TableLayer(*layer) for layer in layers])
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def run(self, model: Any, cache: TriZoneCache, steps: int) -> Tensor:
         output = self.tokens.new_empty(steps, len(self.tokens))
         with torch.cuda.device_of(self.tokens):
-            torch.stack([zones.segments for zones in cache.zones], out=self.segments)
+            torch.cat([zones.segments.flatten() for zones in cache.zones], out=self.segments)
             tails = [zones.tail_table(steps) for zones in cache.zones]
             self.tails.copy_(torch.tensor(tails), non_blocking=True)
             for tokens in output:
@@ -124,7 +125,15 @@ def decoder_for(model: Any, cache: TriZoneCache, forward: Forward, sampler: Samp
     # A graph holds the weights' addresses and the calls that the hooks made, so both are part of its key.
     addresses = tuple(tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers()))
     hooks = tuple(key for module in model.modules() for key in (*module._forward_hooks, *module._forward_pre_hooks))
-    key = (forward, sampler, cache.zones[0].segments.shape, model.dtype, addresses, hooks)
+    key = (
+        forward,
+        sampler,
+        cache.batch_size,
+        tuple(zones.slots for zones in cache.zones),
+        model.dtype,
+        addresses,
+        hooks,
+    )
     graphs = _graphs.setdefault(model, {})
     with torch.inference_mode(False):  # its buffers outlive the caller's mode
         decoder = graphs.pop(key, None) or GraphDecoder(forward, sampler, cache)

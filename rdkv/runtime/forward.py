@@ -70,11 +70,12 @@ def fused_forward(model: Any, ids: Tensor, positions: Tensor, cache: Cache, mask
             )
             q, k, v = (x.view(rows, count, -1, attention.head_dim) for x in projected)
             ops.rotate(q, k, cos, sin, getattr(attention, "q_norm", None), getattr(attention, "k_norm", None))
+            layer.bind(attention)
             if isinstance(layer, TriZoneLayer) and layer.zones is None:
                 finish = layer.begin_prompt(q, k, v, padding, attention.scaling)
                 if block is blocks[-1]:  # nothing reads the other tokens' output of the last block
                     q, hidden = q[:, -1:], hidden.view(rows, count, -1)[:, -1].contiguous()
-                attended = prompt_attention(q, k, v, padding, attention.scaling)
+                attended = prompt_attention(q, k, v, padding, attention.scaling, layer.contents.windows[layer.index])
             else:
                 attended = layer.attend(q, k, v, padding, attention.scaling)
             del projected, q, k, v

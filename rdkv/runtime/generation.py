@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rdkv.errors import RdkvError, check_count
+from rdkv.runtime.attention import check_attention
 from rdkv.runtime.cache import TriZoneCache
 from rdkv.runtime.decoder import Decoder, decoder_for
 from rdkv.runtime.forward import Forward, choose_forward
@@ -17,11 +18,8 @@ from rdkv.trizone.zones import resolve_backend
 def forward_for(model: Any, cache: TriZoneCache) -> Forward:
     if not isinstance(cache, TriZoneCache):
         raise RdkvError(f"cache must be an rdkv.TriZoneCache, not {type(cache).__name__}")
-    if model.config._attn_implementation != "rdkv":
-        raise RdkvError(
-            'TriZoneCache needs the rdkv attention function: load the model with attn_implementation="rdkv"'
-        )
-    return choose_forward(model, resolve_backend(cache.layers[0].backend, model.device))
+    check_attention(model)
+    return choose_forward(model, resolve_backend(cache.contents.backend, model.device))
 
 
 def end_tokens(model: Any, given: int | Sequence[int] | None = None) -> tuple[int, ...]:
@@ -91,6 +89,7 @@ def generate(
     sampler = Sampler(do_sample, temperature, top_k, top_p, stops, pad)
 
     logits = _feed(model, forward, input_ids, mask, cache)
+    cache.check_room(max_new_tokens - 1)
     copies = len(logits) // len(input_ids)
     with decoder_for(model, cache, forward, sampler) as decoder:
         decoder.start(logits, mask.sum(1).repeat_interleave(copies))

@@ -1,18 +1,17 @@
 """One layer of the cache, as transformers sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import CacheLayerMixin
 
-from rdkv.compress import LayerStates
 from rdkv.errors import RdkvError
 from rdkv.runtime.attention import NO_DENSE_KEYS, Handle, Padding
-from rdkv.runtime.compressor import Compressor
+from rdkv.runtime.contents import Contents
 from rdkv.runtime.prompt_attention import prompt_attention
-from rdkv.trizone.zones import Row, Zones, resolve_backend
+from rdkv.trizone.zones import Zones
 
 
 class HandleLayer(CacheLayerMixin):
@@ -26,8 +25,11 @@ class HandleLayer(CacheLayerMixin):
         """Store keys and values [B, T, H, D], and return the attention output for queries [B, T, H * G, D]."""
         raise NotImplementedError
 
+    def bind(self, attention: nn.Module) -> None:
+        """Told of the attention module that is about to call `attend`."""
+
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        handle = Handle(self.attend, key_states, value_states)
+        handle = Handle(self, key_states, value_states)
         return handle, handle
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -48,55 +50,70 @@ class TriZoneLayer(HandleLayer):
 
     is_croppable = True
 
-    def __init__(self, index: int, compressors: Sequence[Compressor], backend: str) -> None:
+    def __init__(self, index: int, contents: Contents) -> None:
         super().__init__()
-        self.index, self.compressors, self.backend = index, compressors, backend
-        self.zones: Zones | None = None
+        self.index, self.contents = index, contents
         self.fixed = 0  # `crop` cannot go below this many tokens
 
+    @property
+    def zones(self) -> Zones | None:
+        return self.contents.zones[self.index]
+
+    @zones.setter
+    def zones(self, zones: Zones) -> None:
+        self.contents.zones[self.index] = zones
+
+    def bind(self, attention: nn.Module) -> None:
+        if self.index == 0:
+            self.contents.bind(attention)
+
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, padding: Padding | None, scale: float) -> Tensor:
-        if self.zones is None:
+        zones = self.zones
+        if zones is None:
             self.begin_prompt(queries, keys, values, padding, scale)()
-            return prompt_attention(queries, keys, values, padding, scale)
-        if len(queries) != len(self.zones.rows):
-            raise RdkvError(
-                f"the cache holds {len(self.zones.rows)} rows but got {len(queries)}; "
-                "for beams or several samples of a filled cache, call cache.batch_repeat_interleave(n) first"
-            )
+            return prompt_attention(queries, keys, values, padding, scale, self.contents.windows[self.index])
+        if len(queries) != len(zones.rows) or keys.device != zones.device or keys.dtype != zones.dtype:
+            zones = self._moved_to(zones, keys)
         if padding is None:
-            output = self.zones.attend(queries, keys, values, scale)
+            output = zones.attend(queries, keys, values, scale)
         else:
             output = torch.zeros_like(queries)
             for row, real in enumerate(padding.real):
                 if len(real):
                     turn = (x[row, real.to(x.device)][None] for x in (queries, keys, values))
-                    output[row, real.to(output.device)] = self.zones.select([row]).attend(*turn, scale)[0]
-            self.zones.advance(0)
+                    output[row, real.to(output.device)] = zones.select([row]).attend(*turn, scale)[0]
+            zones.advance(0)
             self.fixed = self.seen + queries.shape[1]
         self.seen += queries.shape[1]
         return output
 
-    @torch.no_grad()
+    def _moved_to(self, zones: Zones, keys: Tensor) -> Zones:
+        """A loaded cache follows the model to its device. Any other difference is a mistake."""
+        if len(keys) != len(zones.rows):
+            raise RdkvError(
+                f"the cache holds {len(zones.rows)} rows but got {len(keys)}; "
+                "for beams or several samples of a filled cache, call cache.batch_repeat_interleave(n) first"
+            )
+        if keys.dtype != zones.dtype:
+            raise RdkvError(f"the cache was filled in {zones.dtype}, but the model now runs in {keys.dtype}")
+        self.zones = zones = Zones([row.to(keys.device) for row in zones.rows], self.contents.backend)
+        return zones
+
     def begin_prompt(
         self, queries: Tensor, keys: Tensor, values: Tensor, padding: Padding | None, scale: float
     ) -> Callable[[], None]:
-        """Allocate for each row and compressor; the returned function packs them and fills the layer."""
-        backend, length = resolve_backend(self.backend, keys.device), keys.shape[1]
-        pending: list[Callable[[], Row]] = []
-        for row in range(len(keys)):
-            real = slice(None) if padding is None else padding.real[row].to(keys.device)
-            q, k, v = (x[row, real].detach().transpose(0, 1) for x in (queries, keys, values))
-            if k.shape[1] == 0:
-                raise RdkvError(f"row {row} of the prompt is all padding")
-            states = LayerStates(q, k, v, scale, self.index)
-            pending += [compressor.begin(states) for compressor in self.compressors]
+        """Allocate now; the returned function packs."""
+        pack, length = self.contents.begin(self.index, (queries, keys, values), padding, scale), keys.shape[1]
 
         def finish() -> None:
-            self.zones = Zones([make_row() for make_row in pending], backend)
-            self.seen, self.is_initialized = length, True
-            self.fixed = length if padding or any(row.packs for row in self.zones.rows) else 0
+            pack()
+            self.seen, self.fixed, self.is_initialized = length, length if padding else 0, True
 
         return finish
+
+    @property
+    def droppable(self) -> int:
+        return min([self.seen - self.fixed, *(row.droppable for row in (self.zones.rows if self.zones else ()))])
 
     def advance(self, count: int) -> None:
         """Count tokens that a captured graph wrote to zone C or, if negative, forget the newest."""
@@ -105,15 +122,11 @@ class TriZoneLayer(HandleLayer):
             self.seen += count
 
     def crop(self, tokens_to_remove: int) -> None:
-        if not self.fixed - self.seen <= tokens_to_remove <= 0:
-            raise RdkvError(
-                f"crop({tokens_to_remove}) is not possible: pass -n to drop the last n tokens, where n is at most "
-                f"{self.seen - self.fixed}; earlier tokens are compressed or padded"
-            )
         self.advance(tokens_to_remove)
 
     def reset(self) -> None:
-        self.zones, self.seen, self.fixed, self.is_initialized = None, 0, 0, False
+        self.contents.reset()
+        self.seen, self.fixed, self.is_initialized = 0, 0, False
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.zones is not None:

@@ -1,6 +1,7 @@
 """Exact attention over a prompt, with no T x T mask."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,29 +9,38 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rdkv.runtime.attention import Padding
+from rdkv.trizone.torch_attention import band
 
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+BAND_QUERIES = 512  # at once, under a sliding window
 
 
-def _causal(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def _causal(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
     queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
     if queries.is_cuda and queries.dtype == torch.float32:  # the one fused float32 kernel has no query groups
         keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], dim=1) for x in (keys, values))
-    causal = queries.shape[2] > 1
+    attend, length = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True), keys.shape[2]
+    if 0 < window < length:
+        outputs, end = [], length - queries.shape[2]
+        for some in queries.split(BAND_QUERIES, 2):
+            start, end = max(0, end - window + 1), end + some.shape[2]
+            visible = band(some.shape[2], end - start, window, keys.device)
+            outputs.append(attend(some, keys[:, :, start:end], values[:, :, start:end], visible))
+        return torch.cat(outputs, 2).transpose(1, 2)
     with sdpa_kernel(CUDNN_FIRST, set_priority=True) if queries.is_cuda else nullcontext():
-        output = F.scaled_dot_product_attention(queries, keys, values, is_causal=causal, scale=scale, enable_gqa=True)
-    return output.transpose(1, 2)
+        return attend(queries, keys, values, is_causal=queries.shape[2] > 1).transpose(1, 2)
 
 
-def prompt_attention(queries: Tensor, keys: Tensor, values: Tensor, padding: Padding | None, scale: float) -> Tensor:
+def prompt_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, padding: Padding | None, scale: float, window: int = 0
+) -> Tensor:
     """queries [B, T, H * G, D], or only the last token's, over keys and values [B, T, H, D]."""
     if padding is None:
-        return _causal(queries, keys, values, scale)
+        return _causal(queries, keys, values, scale, window)
     output = torch.zeros_like(queries)
     for row, real in enumerate(padding.real):
         real = real.to(keys.device)
         asked = real if queries.shape[1] > 1 else slice(None)
-        output[row, asked] = _causal(queries[row, asked][None], keys[row, real][None], values[row, real][None], scale)[
-            0
-        ]
+        states = queries[row, asked][None], keys[row, real][None], values[row, real][None]
+        output[row, asked] = _causal(*states, scale, window)[0]
     return output

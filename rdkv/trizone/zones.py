@@ -1,8 +1,10 @@
 """One layer's cache for a batch: each row's packed zones A and B, its dense zone C, and attention over them."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -38,6 +40,9 @@ class Row:
     tail: Tensor  # zone C: keys and values [2, H, capacity, D] in the model's dtype
     length: int = 0  # tokens in the tail
     whole_prompt: int = 0  # of those, the leading ones that are a prompt kept uncompressed
+    window: int = 0  # a sliding window, for a row without packs; 0 is none
+    slid: bool = False  # whether tokens that left the window were let go
+    widths: Any = None  # for inspection, if asked for
 
     @classmethod
     def packed(cls, packs: Sequence[Packed], dtype: torch.dtype) -> "Row":
@@ -45,38 +50,68 @@ class Row:
         return cls(tuple(packs), first.pool.new_empty(2, len(first.extents), 0, first.dim, dtype=dtype))
 
     @classmethod
-    def whole(cls, keys: Tensor, values: Tensor) -> "Row":
-        return cls((), torch.stack([keys, values]), keys.shape[1], keys.shape[1])
+    def whole(cls, keys: Tensor, values: Tensor, window: int = 0) -> "Row":
+        tail = torch.stack([keys[:, -window:], values[:, -window:]])
+        return cls((), tail, tail.shape[2], tail.shape[2], window, tail.shape[2] < keys.shape[1])
 
     @property
     def whole_prompt_bytes(self) -> int:
         return self.tail[:, :, : self.whole_prompt].nbytes
 
+    @property
+    def droppable(self) -> int:
+        """How many of the newest tokens can be forgotten while the window before them is still held."""
+        return self.length - (self.window - 1) * self.slid
+
     def reserve(self, count: int) -> None:
         """Make room for `count` more tokens."""
-        needed = self.length + count
-        if needed <= self.tail.shape[2]:
+        if self.length + count <= self.tail.shape[2]:
             return
-        _, heads, _, dim = self.tail.shape
+        old = max(0, self.length - self.window - TAIL_GRAIN) if self.window else 0
+        self.length, self.whole_prompt, self.slid = (
+            self.length - old,
+            max(0, self.whole_prompt - old),
+            self.slid or old > 0,
+        )
+        (_, heads, _, dim), needed = self.tail.shape, self.length + count
         grown = self.tail.new_empty(2, heads, needed + max(TAIL_GRAIN, (needed - self.whole_prompt) // 8), dim)
-        grown[:, :, : self.length] = self.tail[:, :, : self.length]
+        grown[:, :, : self.length] = self.tail[:, :, old : old + self.length]
         self.tail = grown
+
+    def to(self, device: torch.device, copy: bool = False) -> "Row":
+        packs = tuple(replace(pack, pool=pack.pool.to(device, copy=copy)) for pack in self.packs)
+        return replace(self, packs=packs, tail=self.tail.to(device, copy=copy))
 
 
 def _to_device(numbers: list[Any], device: torch.device) -> Tensor:
     return torch.tensor(numbers, dtype=torch.int64).to(device, non_blocking=True)
 
 
+def _slots(rows: Sequence[Row]) -> tuple[Hashable, ...]:
+    """The kind of each slot of the table: mixed segments, dense ones, then each pair of grids."""
+    most: Counter[Hashable] = Counter(mixed=0, dense=0)
+    for row in rows:
+        for kind, count in Counter(pack.kind for pack in row.packs).items():
+            most[kind] = max(most[kind], count)
+    return tuple(most.elements())
+
+
+def _lines(row: Row, slots: Sequence[Hashable]) -> list[list[list[int]]]:
+    lines = [[[0] * TABLE_FIELDS] * row.tail.shape[1]] * len(slots)
+    for number, pack in enumerate(row.packs):
+        lines[slots.index(pack.kind) + sum(other.kind == pack.kind for other in row.packs[:number])] = pack.table()
+    return lines
+
+
 class Zones:
     def __init__(self, rows: Sequence[Row], backend: str) -> None:
-        self.rows = list(rows)
-        self.device = self.rows[0].tail.device
+        self.rows, self.slots = list(rows), _slots(rows)
+        self.device, self.dtype = self.rows[0].tail.device, self.rows[0].tail.dtype
         self.backend = resolve_backend(backend, self.device)
-        heads, most = self.rows[0].tail.shape[1], max(len(row.packs) for row in self.rows)
-        empty = [[0] * TABLE_FIELDS] * heads
-        table = [[pack.table() for pack in row.packs] + [empty] * (most - len(row.packs)) for row in self.rows]
-        self.segments = _to_device(table, self.device).view(len(self.rows), most, heads, TABLE_FIELDS)
+        shape = (len(rows), len(self.slots), self.rows[0].tail.shape[1], TABLE_FIELDS)
+        self.segments = _to_device([_lines(row, self.slots) for row in self.rows], self.device).view(shape)
         self._tails: Tensor | None = None
+        self._room = 0  # tokens that every zone C in `_tails` can still take
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The tables hold addresses, so a copy builds its own."""
@@ -87,6 +122,14 @@ class Zones:
         """All that is held for the prompt. Rows that share a pack, as beams do, count it once."""
         pools = sum(pack.pool.nbytes for pack in {pack for row in self.rows for pack in row.packs})
         return pools + self.segments.nbytes + sum(row.whole_prompt_bytes for row in self.rows)
+
+    @property
+    def exact_bytes(self) -> int:
+        """The part of `nbytes` that is not quantized."""
+        packs = {pack for row in self.rows for pack in row.packs}
+        arrays = (item for pack in packs for segment in pack.segments for item in segment._asdict().items())
+        exact = sum(array.nbytes for name, array in arrays if name.startswith("exact"))
+        return exact + sum(row.whole_prompt_bytes for row in self.rows)
 
     @property
     def new_token_bytes(self) -> int:
@@ -107,29 +150,27 @@ class Zones:
         """Make room for `count` more tokens in every row, and describe zone C for the kernel."""
         for row in self.rows:
             row.reserve(count)
-        return [[row.tail.data_ptr(), row.tail.shape[2], row.length, 0] for row in self.rows]
+        return [[row.tail.data_ptr(), row.tail.shape[2], row.length, row.window] for row in self.rows]
 
     def advance(self, count: int) -> None:
         """Count tokens that were written (or, if negative, dropped) without `attend`."""
         for row in self.rows:
             row.length += count
             row.whole_prompt = min(row.whole_prompt, row.length)
-        self._tails = None
+        self._tails, self._room = None, 0
 
-    @torch.no_grad()
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """Append keys and values [B, Q, H, D]; return causal attention for queries [B, Q, H * G, D]."""
-        count, at_once = queries.shape[1], max(1, TOKENS_AT_ONCE // len(self.rows))
-        if count > at_once:
+        count = queries.shape[1]
+        if count > 1 and count > (at_once := max(1, TOKENS_AT_ONCE // len(self.rows))):
             chunks = zip(*(x.split(at_once, dim=1) for x in (queries, keys, values)), strict=True)
             return torch.cat([self.attend(q, k, v, scale) for q, k, v in chunks], dim=1)
         if self.backend == "triton":
-            from rdkv.trizone.kernels.attention import attend
-
-            if self._tails is None or any(row.length + count > row.tail.shape[2] for row in self.rows):
+            if self._tails is None or count > self._room:
                 self._tails = _to_device(self.tail_table(count), self.device)
-            with torch.cuda.device_of(queries):  # Triton launches on the current device
-                output = attend(queries, keys, values, self.segments, self._tails, scale)
+                self._room = min(row.tail.shape[2] - row.length for row in self.rows)
+            output = triton_attention()(queries, keys, values, self.segments, self._tails, self.slots, scale)
+            self._room -= count
         else:
             output = torch.stack([_attend_row(*x, scale) for x in zip(self.rows, queries, keys, values, strict=True)])
         for row in self.rows:
@@ -137,9 +178,17 @@ class Zones:
         return output
 
 
+@cache
+def triton_attention() -> Callable[..., Tensor]:
+    from rdkv.trizone.kernels.launch import attend
+
+    return attend
+
+
+@torch.inference_mode()  # the only mode that may write to a tail, whichever mode made it
 def _attend_row(row: Row, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     row.reserve(len(keys))
-    tail_keys, tail_values = row.tail[0, :, : row.length + len(keys)], row.tail[1, :, : row.length + len(keys)]
-    with torch.inference_mode():  # the only mode that may write to a tail, whichever mode made it
-        tail_keys[:, row.length :], tail_values[:, row.length :] = keys.transpose(0, 1), values.transpose(0, 1)
-    return torch_attention.attend(queries.transpose(0, 1), row.packs, tail_keys, tail_values, scale).transpose(0, 1)
+    tail_keys, tail_values = row.tail[:, :, : row.length + len(keys)]
+    tail_keys[:, row.length :], tail_values[:, row.length :] = keys.transpose(0, 1), values.transpose(0, 1)
+    output = torch_attention.attend(queries.transpose(0, 1), row.packs, tail_keys, tail_values, scale, row.window)
+    return output.transpose(0, 1)

@@ -10,6 +10,7 @@ from wonderwords import RandomWord
 
 from rdkv.bench import data
 from rdkv.bench.ruler.wording import load_wording
+from rdkv.files import read_json
 
 
 class Question(NamedTuple):
@@ -46,7 +47,7 @@ class Corpora:
         if self.data_dir:
             rows = [
                 (article["title"], paragraph["context"], qa["question"], [answer["text"] for answer in qa["answers"]])
-                for article in data.read_json(data.local_files(self.data_dir, "squad/*.json")[0])["data"]
+                for article in read_json(data.local_files(self.data_dir, "squad/*.json")[0])["data"]
                 for paragraph in article["paragraphs"]
                 for qa in paragraph["qas"]
             ]
@@ -62,7 +63,7 @@ class Corpora:
     @cached_property
     def hotpotqa(self) -> Questions:
         if self.data_dir:
-            rows = data.read_json(data.local_files(self.data_dir, "hotpotqa/*.json")[0])
+            rows = read_json(data.local_files(self.data_dir, "hotpotqa/*.json")[0])
         else:
             rows = data.hub_rows("hotpotqa/hotpot_qa", "distractor/validation-00000-of-00001.parquet")
             for row in rows:

@@ -5,7 +5,7 @@ import importlib.util
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rdkv.bench.data import read_json, read_text
+from rdkv.files import read_json, read_text
 from rdkv.errors import RdkvError
 
 FAMILIES = {

@@ -1,4 +1,4 @@
-"""The part of the attention kernel that reads zones A and B.
+"""The part of the attention kernel that reads mixed segments.
 
 A tile is GROUPS words tall, so it holds 8 * GROUPS tokens. Field f of the tile's words is the tokens
 8 j + f. Each field is masked in place and read as a float16 subnormal, code * 4^(f % 4) * 2^-24, so
@@ -25,6 +25,13 @@ def read_entry(entry, HALF: tl.constexpr):
 @triton.jit
 def as_words(pointer):
     return tl.multiple_of(pointer.to(tl.pointer_type(tl.uint16)), 16)
+
+
+@triton.jit
+def split_pair(pair, HALF: tl.constexpr):
+    """A step and an offset that were loaded as one 32-bit number."""
+    low, high = pair.to(tl.uint16), (pair >> 16).to(tl.uint16)
+    return low.to(HALF, bitcast=True).to(tl.float32), high.to(HALF, bitcast=True).to(tl.float32)
 
 
 @triton.constexpr_function
@@ -84,7 +91,7 @@ def _tile_logits(key_words, folded, height, rows, GROUPS: tl.constexpr, ROWS: tl
 def attend_segment(
     peak, total, acc, entry, folded, unit, bias, first_tile, tile_stride,
     D: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr,
-    HALF: tl.constexpr, HOPPER: tl.constexpr, AHEAD: tl.constexpr, KS: tl.constexpr, VS: tl.constexpr, EARLY: tl.constexpr,
+    HALF: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """Add every `tile_stride`-th tile of a segment to the running softmax: peak, total [BG] and acc [BD, BG].
 
@@ -112,15 +119,16 @@ def attend_segment(
     j, d = tl.arange(0, GROUPS), tl.arange(0, BD)
     for first in range(first_tile * GROUPS, groups, tile_stride * GROUPS):
         tile_scales, pairs = scales.to(tl.pointer_type(tl.uint32)) + 8 * first, ()
-        if EARLY:
-            for f in tl.static_range(8):  # asked for now, so that they arrive while the keys are read
-                pairs += (tl.load(tile_scales + (8 * j + f), j < coded_groups - first, other=0),)
+        for f in tl.static_range(8):  # asked for now, so that they arrive while the keys are read
+            pairs += (tl.load(tile_scales + (8 * j + f), j < coded_groups - first, other=0),)
         raw = _tile_logits(key_words + first * rows, folded, groups - first, rows, GROUPS, ROWS, BG)
 
         logits = ()
         highest = tl.full([GROUPS, BG], float("-inf"), tl.float32)
         for f in tl.static_range(8):
-            logit = tl.where((8 * j < tokens - 8 * first - f)[:, None], raw[f] * (unit * 0.25 ** (f % 4))[None, :], float("-inf"))
+            logit = tl.where(
+                (8 * j < tokens - 8 * first - f)[:, None], raw[f] * (unit * 0.25 ** (f % 4))[None, :], float("-inf")
+            )
             highest = tl.maximum(highest, logit)
             logits += (logit,)
         new_peak = tl.maximum(peak, tl.max(highest, 0))
@@ -133,16 +141,14 @@ def attend_segment(
         weights = ()
         for f in tl.static_range(8):
             p = tl.exp2(logits[f] - peak[None, :])
-            pair = pairs[f] if EARLY else tl.load(tile_scales + (8 * j + f), j < coded_groups - first, other=0)
-            step = pair.to(tl.uint16).to(HALF, bitcast=True).to(tl.float32)
-            offset = (pair >> 16).to(tl.uint16).to(HALF, bitcast=True).to(tl.float32)
+            step, offset = split_pair(pairs[f], HALF)
             totals += p
             offsets += p * offset[:, None]
             weights += ((p * (step * (step_to_folded * 0.25 ** (f % 4)))[:, None]).to(tl.float16),)
 
         if 8 * (first + GROUPS) > coded_tokens and tokens > coded_tokens:  # zone B
             acc *= acc_unit
-            for field in tl.range(8, num_stages=KS):  # a real loop: unrolled, this rare path would set the kernel's register count
+            for field in range(8):  # a real loop: unrolled, this rare path would set the kernel's register count
                 logit = logits[0]
                 for f in tl.static_range(1, 8):
                     logit = tl.where(field == f, logits[f], logit)
@@ -155,7 +161,7 @@ def attend_segment(
         prefetch_tile(entry, first + tile_stride * GROUPS, D, GROUPS, HALF, HOPPER)
         plane_start, plane_groups = planes, coded_groups
         depth = (first < coded_groups).to(tl.int32) + (first < groups1) + (first < groups2) + (first < groups3)
-        for plane in tl.range(depth, num_stages=VS):
+        for plane in tl.range(depth, num_stages=3):
             inside = (d < D)[:, None] & (j < plane_groups - first)[None, :]
             words = tl.load(as_words(plane_start + first * D) + (j[None, :] * D + d[:, None]), inside, other=0)
             finer = ()

@@ -1,0 +1,49 @@
+"""Named methods. docs/methods.md says where each differs from its paper."""
+
+from rdkv.compress.allocator import Greedy, Tiered, Uniform, WaterFilling
+from rdkv.compress.distortion import Calibrated, Fixed
+from rdkv.compress.head_weighting import Activation, Constant, Gradient
+from rdkv.compress.method import Method
+from rdkv.compress.quantizer import Kivi, KiviSymmetric, QuaRot, Quantizer, TurboQuant, ZipCache
+from rdkv.compress.weighting import HqeKV, SnapKV
+from rdkv.errors import check_choice
+
+EVICT = (0, 16)
+QUANTIZE = (2, 3, 4, 5, 6, 7, 8)
+FITTED = Calibrated("exponential", "profile")
+
+
+def _uniform(quantizer: Quantizer, separate: bool = False) -> Method:
+    return Method(Constant(), Fixed(), Uniform(QUANTIZE, unit="head", separate=separate), quantizer)
+
+
+PRESETS: dict[str, Method | None] = {
+    "full": None,  # no compression
+    "rdkv": Method(),
+    "ratequant": Method(Gradient(), FITTED, Greedy(QUANTIZE, unit="head", bounded=True), TurboQuant()),
+    # RDKV's ablations
+    "rdkv_evict": Method(allocator=WaterFilling(EVICT, unit="token")),
+    "rdkv_quant": Method(allocator=WaterFilling((2, 4, 8, 16))),
+    "rdkv_tristate": Method(allocator=WaterFilling((0, 4, 16))),
+    # Eviction, alone and with quantization
+    "snapkv": Method(SnapKV(), Fixed(), WaterFilling(EVICT, unit="token")),
+    "adakv": Method(SnapKV(), Fixed(), WaterFilling(EVICT, unit="token", scope="layer", safeguard=0.2)),
+    "think": Method(SnapKV(), Fixed(), WaterFilling(EVICT, key_share=0.375)),  # keys keep 60 % of their channels
+    "snap_zip": Method(SnapKV(), Fixed(), Tiered((0, 2, 4), top_share=0.6), ZipCache()),
+    "streaming_llm": Method(Constant(), Fixed(), WaterFilling(EVICT, unit="token", scope="head")),
+    "hqekv": Method(HqeKV(), Calibrated(), WaterFilling((0, 2, 4)), Kivi(tail=64)),
+    # Quantization at one width
+    "kivi": _uniform(Kivi()),
+    "kivi_symmetric": _uniform(KiviSymmetric()),
+    "quarot": _uniform(QuaRot()),
+    "turboquant": _uniform(TurboQuant()),
+    # The layer-level rules that RateQuant compares with
+    "kvmix": Method(Gradient(), Fixed(), Tiered((2, 3, 4), unit="layer", top_share=0.2), KiviSymmetric()),
+    "kvtuner": Method(Activation(), Calibrated(source="profile"), Greedy((2, 4, 8), unit="layer"), KiviSymmetric()),
+    "k3v2": _uniform(KiviSymmetric(), separate=True),  # ties give the keys the spare bit
+}
+
+
+def preset(name: str) -> Method | None:
+    check_choice("method", name, PRESETS)
+    return PRESETS[name]

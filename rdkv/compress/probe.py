@@ -1,0 +1,33 @@
+"""The attention that a prompt's last queries pay to each key, with no T x T tensor."""
+
+import torch
+from torch import Tensor
+
+from rdkv.compress.states import LayerStates
+from rdkv.devices import triton_runs_on
+
+PROBE_ELEMENTS = 1 << 25  # attention probabilities held at once (128 MiB)
+
+
+def last_queries(states: LayerStates, window: int) -> Tensor:
+    """[H, G, W, D]."""
+    return states.queries[:, -window:].unflatten(0, (len(states.keys), -1))
+
+
+def attention_received(probes: Tensor, keys: Tensor, scale: float) -> Tensor:
+    """Causal attention that the last W queries [H, G, W, D] pay to each key, summed: [H, T]."""
+    if keys.dtype != torch.float32 and triton_runs_on(keys.device):
+        from rdkv.compress import probe_kernel
+
+        return probe_kernel.attention_received(probes, keys, scale)
+    _, group, window, _ = probes.shape
+    length = keys.shape[1]
+    future = torch.ones(window, window, dtype=torch.bool, device=keys.device).triu(1).repeat(group, 1)
+    heads_at_once = max(1, PROBE_ELEMENTS // (group * window * length))
+    scaled = probes.flatten(1, 2).float() * scale
+    sums = []
+    for some_probes, some_keys in zip(scaled.split(heads_at_once), keys.split(heads_at_once), strict=True):
+        logits = some_probes @ some_keys.float().mT  # [h, G * W, T]
+        logits[..., -window:].masked_fill_(future, -torch.inf)
+        sums.append(logits.softmax(-1).sum(1))
+    return torch.cat(sums)

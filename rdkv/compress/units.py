@@ -1,0 +1,163 @@
+"""What a method's units cost, and how the allocator's choices become segments.
+
+N heads are those of one layer or, under `scope=model`, of every layer. A *pool* is the heads that share a budget.
+"""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rdkv.compress.budget import Accounting, dense_bits
+from rdkv.compress.distortion import Curves
+from rdkv.compress.method import Method
+from rdkv.compress.quantizer import Grids
+from rdkv.compress.weighting import PROTECTED
+from rdkv.devices import constant
+
+SINK_TOKENS = 4
+
+
+class Allocation(NamedTuple):
+    """One segment for each head."""
+
+    tokens: Tensor  # [H, T] value widths; 0 leaves the token, with its key, out of this segment
+    channels: Tensor  # [H, D] key widths; 0 drops the channel
+    layout: str = "mixed"  # or "uniform": one key width and one value width in each head; or "dense": 16 bits
+
+
+def ends_first(x: Tensor) -> Tensor:
+    """The first tokens, then the rest from newest to oldest, which is how ties fall. Its own inverse."""
+    return torch.cat([x[:, :SINK_TOKENS], x[:, SINK_TOKENS:].flip(1)], dim=1)
+
+
+@lru_cache(maxsize=256)
+def _linear_price(accounting: Accounting, grids: Grids, width: int, dim: int) -> tuple[int, int]:
+    """A rate for each token and a fixed part, which together cover a uniform segment of any length."""
+    period = math.lcm(16, grids.keys.group or 1)
+    sizes = [accounting.segment(grids, width, tokens, dim) for tokens in range(2 * period + 1)]
+    rate = -((sizes[period] - sizes[2 * period]) // period)
+    return rate, max(size - tokens * rate for tokens, size in enumerate(sizes))
+
+
+def _tier(members: Tensor, key_widths: Tensor | int, value_widths: Tensor | int, dim: int, dense: bool) -> Allocation:
+    channels = members.new_ones(len(members), dim, dtype=torch.long) * key_widths
+    return Allocation(members.long() * value_widths, channels, "dense" if dense else "uniform")
+
+
+class TokenUnits:
+    """Each token has a width: its value's under `token_channel`, else its key's and its value's."""
+
+    def __init__(self, method: Method, accounting: Accounting, head_bits: int, length: int, dim: int) -> None:
+        self.method, self.accounting, self.length, self.dim = method, accounting, length, dim
+        widths, grids, self.mixed = method.widths, method.quantizer.grids, method.unit == "token_channel"
+        evicts, narrowest = widths[0] == 0, min(filter(None, widths))
+        # Where tokens can be evicted, the 16-bit tail takes at most half of the budget.
+        self.tail = min(method.quantizer.tail, length - 1, head_bits // dense_bits(2, dim) if evicts else length)
+        tail_bits = accounting.segment(grids, 16, self.tail, dim) if self.tail else 0
+        self.head_bits, fewest = head_bits - tail_bits, 1 if evicts else length - self.tail
+        if self.mixed:
+            self.share, self.reserve = 1 - method.allocator.key_share, accounting.reserve(widths, dim)
+            self.rates = tuple(accounting.value_rate(width, dim) for width in widths)
+            keys = accounting.key_cost((1 if evicts else dim) * narrowest, fewest) / (1 - self.share)
+        else:
+            prices = [_linear_price(accounting, grids, width, dim) if width else (0, 0) for width in widths]
+            self.share, self.reserve, keys = 1, sum(fixed for _, fixed in prices), 0
+            self.rates = tuple(rate for rate, _ in prices)
+        self.floor = self.reserve + math.ceil(max(fewest * self.rates[evicts] / self.share, keys))
+        self.least = self.floor + tail_bits
+        self.token_bits = int((self.head_bits - self.reserve) * self.share + 1e-6)
+
+    def priorities(self, weights: Tensor) -> Tensor:
+        """The weights [H, T] of the tokens before the tail, in the order of ties, with each head's safeguard."""
+        ordered = ends_first(weights[:, : self.length - self.tail])
+        safe = int(self.method.allocator.safeguard * self.token_bits / self.rates[-1])
+        if not safe:
+            return ordered
+        return ordered.scatter(1, ordered.argsort(dim=1, descending=True, stable=True)[:, :safe], PROTECTED)
+
+    def spend(self, priorities: Tensor, curves: Curves, pool: int) -> Tensor:
+        """Indices into the widths for [pools, units]."""
+        curve = curves.values if self.mixed else (curves.keys + curves.values) / 2
+        budget = torch.full(priorities.shape[:1], pool * self.token_bits, device=priorities.device)
+        return self.method.allocator(priorities, curve, constant(self.rates, priorities.device, torch.long), budget)
+
+    def head_budgets(self, levels: Tensor, pool: int) -> Tensor | int:
+        """Each head's part of its pool, [N], in proportion to what its values [N, T] took above the least."""
+        if pool == 1 or not self.mixed:
+            return self.head_bits
+        least = self.reserve if self.rates[0] == 0 else self.floor
+        taken = (constant(self.rates, levels.device, torch.long)[levels.long()] - self.rates[0]).sum(1).view(-1, pool)
+        shares = (taken.double() + 1e-9) / (taken.sum(1, keepdim=True) + pool * 1e-9)
+        return least + (shares * (pool * (self.head_bits - least))).long().flatten()
+
+    def segments(self, levels: Tensor, channels: Tensor, curves: Curves, head_bits: Tensor | int) -> list[Allocation]:
+        """From one layer's levels [H, T] in the order of ties. Key channels get all that the values left."""
+        widths, dim = self.method.widths, self.dim
+        bits = constant(widths, levels.device, torch.long)
+        tokens = bits[ends_first(levels).long()]
+        if self.tail:
+            tokens = torch.nn.functional.pad(tokens, (0, self.tail))
+        if self.mixed:
+            allowance = self.accounting.key_allowance(tokens, dim, head_bits)
+            found = [Allocation(tokens, bits[self.method.allocator(channels, curves.keys, bits, allowance)])]
+        else:
+            found = [_tier(tokens == width, width, width, dim, width == 16) for width in widths if width]
+        return found + _tail_segment(tokens, self.tail, dim)
+
+
+def _tail_segment(like: Tensor, tail: int, dim: int) -> list[Allocation]:
+    if not tail:
+        return []
+    members = torch.arange(like.shape[1], device=like.device) >= like.shape[1] - tail
+    return [_tier(members.expand_as(like), 16, 16, dim, dense=True)]
+
+
+class HeadUnits:
+    """A head's keys have one width and so do its values; under `unit=layer`, all heads of a layer alike."""
+
+    def __init__(self, method: Method, accounting: Accounting, head_bits: int, length: int, dim: int) -> None:
+        self.method, self.length, self.dim = method, length, dim
+        grids, self.tail = method.quantizer.grids, min(method.quantizer.tail, length - 1)
+        exact = accounting.exact_tail(self.tail)
+        tail_bits = accounting.segment(grids, 16, exact, dim) if exact else 0
+        sizes = {width: accounting.segment(grids, width, length - exact, dim) + tail_bits for width in range(9)}
+        self.least, self.code_bits = sizes[method.widths[0]], head_bits - sizes[0]
+        self.widths = method.widths
+        if method.allocator.bounded:
+            low, high = paper_bounds(2 * self.code_bits / (sizes[2] - sizes[0]))
+            affordable = max((width for width in self.widths if width <= low), default=self.widths[0])
+            self.widths = tuple(width for width in self.widths if affordable <= width <= max(high, affordable))
+        self.rates = tuple((sizes[width] - sizes[0]) // 2 for width in self.widths)  # of one side
+
+    def spend(self, weights: Tensor, curves: Curves) -> Tensor:
+        """Widths [2, L, H] for weights of that shape, where all L layers share a budget unless heads have their own."""
+        allocator, device, heads = self.method.allocator, weights.device, weights.shape[2]
+        units = weights.mean(2, keepdim=True) if self.method.unit == "layer" else weights
+        sides = torch.stack(list(curves)).to(device)[:, [self.method.widths.index(width) for width in self.widths]]
+        distortion, rates = sides[:, None, None].expand(*units.shape, -1), constant(self.rates, device, torch.long)
+        if not allocator.separate:
+            units = units.clamp(min=1e-28)
+            distortion = (units[..., None] * distortion).sum(0, keepdim=True) / units.sum(0)[..., None]
+            units, rates = units.sum(0, keepdim=True), 2 * rates
+        pools = heads if self.method.scope == "head" else 1
+        budget = torch.full((pools,), self.code_bits * units[0].numel() // pools, device=device)
+        levels = allocator(
+            units.reshape(-1, pools).T, distortion.reshape(-1, pools, len(rates)).transpose(0, 1), rates, budget
+        )
+        return constant(self.widths, device, torch.long)[levels.T.reshape(units.shape)].expand_as(weights)
+
+    def segments(self, widths: Tensor) -> list[Allocation]:
+        """From one layer's widths [2, H]."""
+        members = (torch.arange(self.length, device=widths.device) < self.length - self.tail).expand(
+            widths.shape[1], -1
+        )
+        body = _tier(members, widths[0, :, None], widths[1, :, None], self.dim, dense=False)
+        return [body, *_tail_segment(members, self.tail, self.dim)]
+
+
+def paper_bounds(mean: float) -> tuple[int, int]:
+    """RateQuant's bounds at a mean width: 2 to 4 at 2.5, 2 to 5 at 3, 3 to 5 at 3.5, 3 to 6 at 4, 4 to 7 at 5."""
+    return max(2, math.floor(mean) - 1, min(3, math.ceil(mean) - 1)), math.floor(mean) + 2

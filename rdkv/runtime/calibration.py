@@ -1,0 +1,155 @@
+"""`rdkv.calibrate`: one forward and backward pass over some text, measured at every head's keys and values."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from random import Random
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.cache_utils import Cache
+
+from rdkv.compress import Profile, Quantizer
+from rdkv.compress.distortion import TINY, squared_errors
+from rdkv.compress.profile import PROFILE_WIDTHS, profile_key
+from rdkv.compress.quantizer import QUANTIZERS
+from rdkv.errors import RdkvError, check_count
+from rdkv.runtime.attention import Padding, check_attention
+from rdkv.runtime.forward import cache_argument
+from rdkv.runtime.layer import HandleLayer
+from rdkv.runtime.model_facts import identity, layer_windows, weights_mark
+from rdkv.runtime.prompt_attention import prompt_attention
+
+FEWEST_TOKENS = 32
+POWER_ROUNDS = 30  # of power iteration, for the spectral norm
+
+
+class RecordingLayer(HandleLayer):
+    def __init__(self, window: int) -> None:
+        super().__init__()
+        self.window = window
+
+    def bind(self, attention: nn.Module) -> None:
+        self.attention = attention
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, padding: Padding | None, scale: float) -> Tensor:
+        self.states, self.query_norms = (
+            (keys, values),
+            torch.linalg.vector_norm(queries.detach(), dim=3, dtype=torch.float32),
+        )
+        return prompt_attention(queries, keys, values, padding, scale, self.window)
+
+
+def calibrate(
+    model: Any,
+    tokenizer: Any,
+    text: str,
+    *,
+    sequences: int = 16,
+    length: int = 512,
+    seed: int = 42,
+    micro_batch: int = 4,
+    quantizers: Sequence[Quantizer] = QUANTIZERS,
+) -> Profile:
+    """Measure `model` on random, separate pieces of `text`. A short text gives fewer; `profile.data` has the count."""
+    ids = sample_pieces(tokenizer, text, sequences, length, seed)
+    data = {"sha256": hashlib.sha256(text.encode()).hexdigest(), "seed": seed}
+    return measure_profile(model, ids, data, micro_batch, quantizers)
+
+
+def sample_pieces(tokenizer: Any, text: str, sequences: int, length: int, seed: int) -> Tensor:
+    check_count("calibration.sequences", sequences)
+    check_count("calibration.length", length, least=FEWEST_TOKENS)
+    if not isinstance(text, str):
+        raise RdkvError(f"the calibration text must be one string, not a {type(text).__name__}")
+    tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    if len(tokens) < FEWEST_TOKENS:
+        raise RdkvError(f"the calibration text has {len(tokens)} tokens; it needs at least {FEWEST_TOKENS}")
+    starts = range(0, max(1, len(tokens) - length + 1), length)
+    return torch.tensor([tokens[at : at + length] for at in Random(seed).sample(starts, min(sequences, len(starts)))])
+
+
+@contextmanager
+def _frozen(model: Any) -> Iterator[None]:
+    trainable, training = [weight for weight in model.parameters() if weight.requires_grad], model.training
+    model.eval().requires_grad_(False)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        model.train(training)
+        for weight in trainable:
+            weight.requires_grad_(True)
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """Each layer's keys, then each layer's values [B, T, H, D] -> [2, L, H, B * T, D]."""
+    moved = [x.detach().to(tensors[0].device).flatten(0, 1).transpose(0, 1) for x in tensors]
+    return torch.stack(moved).unflatten(0, (2, -1))
+
+
+def _pass(model: Any, ids: Tensor, layers: list[RecordingLayer]) -> tuple[Tensor, dict[str, Tensor]]:
+    """The keys and values, and sums over these tokens."""
+    embeds = model.get_input_embeddings()(ids).requires_grad_()
+    logits = model(inputs_embeds=embeds, use_cache=True, **{cache_argument(model): Cache(layers=layers)}).logits
+    targets = F.pad(ids[:, 1:], (0, 1), value=-100).to(logits.device)
+    loss = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+    recorded = [layer.states[side] for side in range(2) for layer in layers]
+    gradients, states = _stacked(torch.autograd.grad(loss, recorded)), _stacked(recorded)
+
+    def norms(x: Tensor, order: float) -> Tensor:
+        return torch.linalg.vector_norm(x, order, dim=-1, dtype=torch.float32)
+
+    energy, dim = norms(states, 2).square(), states.shape[-1]
+    queries = torch.stack([layer.query_norms.to(energy.device) for layer in layers]).flatten(1, 2).square()
+    queries = queries.unflatten(2, (energy.shape[2], -1)).mean(3).mT  # [L, H, B * T]
+    gram = gradients.float().mT @ gradients.float()
+    return states, {
+        "l2": gram.diagonal(dim1=-2, dim2=-1).sum(-1),
+        "l1": norms(gradients, 1).sum(-1),
+        "max": norms(gradients, torch.inf).sum(-1),
+        "spectral": gram,
+        "activation": torch.stack([queries * energy[1] / dim, energy[1]]).sum(-1),
+        "energy": energy.sum(-1) / dim,
+    }
+
+
+def _top_eigenvalue(gram: Tensor) -> Tensor:
+    vector = torch.ones_like(gram[..., :1])
+    for _ in range(POWER_ROUNDS):
+        vector = gram @ F.normalize(vector, dim=-2, eps=TINY)
+    return vector.norm(dim=(-2, -1))
+
+
+def relative_errors(quantizer: Quantizer, states: Tensor) -> Tensor:
+    """Keys and values [2, ..., T, D] -> error over energy at each of PROFILE_WIDTHS, [2, ..., W]."""
+    keys, values = states.flatten(1, -3)
+    by_width = [torch.cat(list(squared_errors(quantizer, keys, values, (width,)))).mean(-1) for width in PROFILE_WIDTHS]
+    energy = states.float().square().mean((-2, -1)) + TINY
+    return torch.stack(by_width, -1).view(*energy.shape, -1) / energy[..., None]
+
+
+def measure_profile(
+    model: Any, ids: Tensor, data: dict[str, Any], micro_batch: int, quantizers: Sequence[Quantizer]
+) -> Profile:
+    check_count("calibration.micro_batch", micro_batch)
+    check_attention(model)
+    config = model.config.get_text_config(decoder=True)
+    sums: dict[str, Tensor] = {}
+    with _frozen(model):
+        for batch in ids.to(model.device, copy=True).split(micro_batch):
+            layers = [RecordingLayer(window) for window in layer_windows(config)]
+            states, more = _pass(model, batch, layers)
+            if not sums:
+                first_piece = states[..., : ids.shape[1], :]
+            sums = {name: sums.get(name, 0) + total for name, total in more.items()}
+    errors = {profile_key(quantizer): relative_errors(quantizer, first_piece) for quantizer in quantizers}
+    sums["spectral"] = _top_eigenvalue(sums["spectral"])
+    statistics = {name: (total / ids.numel()).cpu() for name, total in sums.items()}
+    if not all(x.isfinite().all() for x in statistics.values()):
+        raise RdkvError("calibration gave NaN or infinite gradients; if the model is in float16, use bfloat16")
+    made_for = identity(config, weights_mark(layers[0].attention))
+    data = data | {"sequences": len(ids), "length": ids.shape[1]}
+    return Profile(made_for, data, statistics, {name: error.cpu() for name, error in errors.items()})

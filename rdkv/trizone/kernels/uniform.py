@@ -1,0 +1,241 @@
+"""The splits of attention that read uniform segments: any width from 2 to 8, on any grid.
+
+Tiles and fields are as in `mixed`, and channels are read BLOCK at a time. Scales on tokens fold into the logits
+or the probabilities; scales on key channels multiply the levels, since they change with the token group.
+"""
+
+import triton
+import triton.language as tl
+
+from rdkv.compress import quantizer
+from rdkv.kernel_tools import LOG2_E, dot, prefetch, start_next_kernel, wait_for_inputs
+from rdkv.trizone.kernels.attention import EMPTY, TABLE_FIELDS, folded_query, store_total
+from rdkv.trizone.kernels.codes import levels, load_codes
+from rdkv.trizone.kernels.mixed import FOLDED_PEAK, as_words, read_entry, split_pair
+
+BLOCK = tl.constexpr(quantizer.BLOCK)
+GROUPS = tl.constexpr(16)
+STEP_PEAK = tl.constexpr(2.0**7)  # times a level of 8 bits, this stays inside float16
+STAGES = tl.constexpr(3)
+
+
+@triton.jit(do_not_specialize=["Q", "splits"])
+def turn_kernel(
+    queries, keys, values, segments, tails, scratch, output, scale, Q, splits, parts, totals,
+    S: tl.constexpr, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr,
+    HALF: tl.constexpr, HOPPER: tl.constexpr, rotation, SLOT: tl.constexpr,
+):  # fmt: skip
+    """Turn one query as the keys were turned, and scale it into float16."""
+    start_next_kernel(HOPPER)
+    g, head, token, d = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.arange(0, BD)
+    if rotation is not None:
+        matrix = tl.load(rotation + d[:, None] * D + d[None, :], (d < D)[:, None] & (d < D)[None, :], other=0.0)
+    wait_for_inputs(HOPPER)
+    query = tl.load(queries + ((token * H + head) * G + g) * D + d, d < D, other=0.0).to(tl.float32)
+    if rotation is not None:
+        query = tl.sum(query[:, None] * matrix.to(tl.float32), 0)
+    unit = tl.maximum(tl.max(tl.abs(query)), 1e-30) / FOLDED_PEAK
+    coefficients, affine = folded_query(scratch, ((token * S + SLOT) * H + head) * G + g, BD)
+    tl.store(coefficients + d, query * (1 / unit))
+    tl.store(affine, unit * scale * LOG2_E)
+
+
+@triton.jit
+def _word_rows(width, groups):
+    return width // 2 * groups + width % 2 * tl.cdiv(groups, 2)
+
+
+@triton.jit
+def _prefetch_planes(words, width, groups, first, D: tl.constexpr, HOPPER: tl.constexpr):
+    for plane in range(tl.cdiv(width, 2)):
+        half = (width == 2 * plane + 1).to(tl.int32)
+        height = (tl.minimum(groups - first, GROUPS) + half) >> half
+        prefetch(words + (plane * groups + (first >> half)) * D, height * D * 2, HOPPER)
+
+
+@triton.jit
+def _key_products(
+    words, width, groups, first, steps, offsets, step_unit, folded, group, codebooks,
+    D: tl.constexpr, BG: tl.constexpr, PLANES: tl.constexpr, BY_CHANNEL: tl.constexpr, LEVELS: tl.constexpr,
+    KEY_GROUP: tl.constexpr,
+):  # fmt: skip
+    """levels . folded queries for each field, 8 of [GROUPS, BG], and offsets . queries."""
+    products, bias = (tl.zeros([GROUPS, BG], tl.float32),) * 8, tl.zeros([GROUPS, BG], tl.float32)
+    j, c = tl.arange(0, GROUPS), tl.arange(0, BLOCK)
+    for start in tl.range(0, D, BLOCK, num_stages=STAGES):
+        channels = BLOCK if D // BLOCK * BLOCK == D else D - start
+        woven = load_codes(words + start, width, groups, first, j[:, None], c[None, :], channels, D, PLANES)
+        queries = tl.load(folded[None, :] + start + c[:, None])
+        if BY_CHANNEL:
+            token_group = (first + j) // (KEY_GROUP // 8) if KEY_GROUP else j * 0
+            at, inside = (
+                start + token_group[:, None] * D + c[None, :],
+                (j < groups - first)[:, None] & (c < channels)[None, :],
+            )
+            step = (tl.load(steps + at, inside, other=0.0).to(tl.float32) * step_unit).to(tl.float16)
+            if LEVELS == "min_max":
+                exact = tl.load(group[None, :] + start + c[:, None], (c < channels)[:, None], other=0.0)
+                bias = dot(tl.load(offsets + at, inside, other=0.0).to(exact.dtype), exact, bias)
+        summed = ()
+        for f in tl.static_range(8):
+            x = levels(woven, width, codebooks, f, PLANES, LEVELS)
+            summed += (dot(x * step if BY_CHANNEL else x, queries, products[f]),)
+        products = summed
+    return products, bias
+
+
+@triton.jit
+def _fold_scales(p, scales, height, step_unit, BG: tl.constexpr, HALF: tl.constexpr, LEVELS: tl.constexpr):
+    """For each field, probabilities times steps in float16; and the sum of probabilities times offsets, [BG]."""
+    j, weights, offsets = tl.arange(0, GROUPS), (), tl.zeros([GROUPS, BG], tl.float32)
+    for f in tl.static_range(8):
+        if LEVELS == "min_max":
+            step, offset = split_pair(
+                tl.load(scales.to(tl.pointer_type(tl.uint32)) + (8 * j + f), j < height, other=0), HALF
+            )
+            offsets += p[f] * offset[:, None]
+        else:
+            step = tl.load(scales + (8 * j + f), j < height, other=0.0).to(tl.float32)
+        weights += ((p[f] * (step * step_unit)[:, None]).to(tl.float16),)
+    return weights, tl.sum(offsets, 0) if LEVELS == "min_max" else tl.zeros([BG], tl.float32)
+
+
+@triton.jit
+def _add_values(
+    accs, p, words, width, groups, first, scales, step_unit, codebooks,
+    D: tl.constexpr, BG: tl.constexpr, HALF: tl.constexpr, PLANES: tl.constexpr, LEVELS: tl.constexpr,
+    VALUE_GROUP: tl.constexpr,
+):  # fmt: skip
+    """`accs` has a [BLOCK, BG] for each block of channels."""
+    j, c = tl.arange(0, GROUPS), tl.arange(0, BLOCK)
+    SCALES: tl.constexpr = 16 if LEVELS == "min_max" else 8  # for a group of tokens
+    if not VALUE_GROUP:
+        weights, offset = _fold_scales(p, scales + first * SCALES, groups - first, step_unit, BG, HALF, LEVELS)
+    for start in tl.range(0, D, BLOCK, num_stages=STAGES):
+        channels = BLOCK if D // BLOCK * BLOCK == D else D - start
+        woven = load_codes(words + start, width, groups, first, j[None, :], c[:, None], channels, D, PLANES)
+        if VALUE_GROUP:
+            own = scales + (start // VALUE_GROUP * groups + first) * SCALES
+            weights, offset = _fold_scales(p, own, groups - first, step_unit, BG, HALF, LEVELS)
+        part = tl.zeros([BLOCK, BG], tl.float32)
+        for f in tl.static_range(8):
+            part = dot(levels(woven, width, codebooks, f, PLANES, LEVELS), weights[f], part)
+        part = part * (1 / step_unit) + offset[None, :]
+        summed = ()
+        for block in tl.static_range(len(accs)):
+            summed += (tl.where(start == block * BLOCK, accs[block] + part, accs[block]),)
+        accs = summed
+    return accs
+
+
+@triton.jit(do_not_specialize=["Q", "splits", "first_split"])
+def uniform_kernel(
+    queries, keys, values, segments, tails, scratch, output, scale, Q, splits, parts, totals,
+    S: tl.constexpr, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr,
+    HALF: tl.constexpr, HOPPER: tl.constexpr, rotation, codebooks, SLOT: tl.constexpr, first_split,
+    BY_CHANNEL: tl.constexpr, KEY_LEVELS: tl.constexpr, KEY_GROUP: tl.constexpr,
+    VALUE_LEVELS: tl.constexpr, VALUE_GROUP: tl.constexpr, BALANCED: tl.constexpr,
+):  # fmt: skip
+    """One split of one segment for one token. The segments of one pair of grids start at SLOT."""
+    split, stride, token = tl.program_id(0), tl.num_programs(0), tl.program_id(2)
+    segment, head = tl.program_id(1) // H, tl.program_id(1) % H
+    entry = segments + ((token // Q * S + SLOT + segment) * H + head) * TABLE_FIELDS
+    key_steps, tokens, _ = read_entry(entry, HALF)
+    key_width, value_width = tl.load(entry + 2).to(tl.int32), tl.load(entry + 3).to(tl.int32)
+    key_unit = STEP_PEAK * tl.exp2(-tl.load(entry + 4).to(tl.float32))
+    value_unit = FOLDED_PEAK * tl.exp2(-tl.load(entry + 5).to(tl.float32))
+    groups = tl.cdiv(tokens, 8)
+    key_scales = (tl.cdiv(tokens, KEY_GROUP) if KEY_GROUP else 1) * D if BY_CHANNEL else 8 * groups
+    key_offsets = tl.multiple_of(key_steps + key_scales, 16)
+    key_words = key_offsets + key_scales * (KEY_LEVELS == "min_max")
+    scales = tl.multiple_of(key_words + _word_rows(key_width, groups) * D, 16)
+    VALUE_SCALES: tl.constexpr = 16 if VALUE_LEVELS == "min_max" else 8
+    CHANNEL_GROUPS: tl.constexpr = (D + VALUE_GROUP - 1) // VALUE_GROUP if VALUE_GROUP else 1
+    balance = scales + CHANNEL_GROUPS * VALUE_SCALES * groups
+    key_words, value_words = as_words(key_words), as_words(balance + D * BALANCED)
+    _prefetch_planes(key_words, key_width, groups, split * GROUPS, D, HOPPER)
+    wait_for_inputs(HOPPER)
+    start_next_kernel(HOPPER)
+
+    g, j, c = tl.arange(0, BG), tl.arange(0, GROUPS), tl.arange(0, BLOCK)
+    group = queries + ((token * H + head) * G + tl.minimum(g, G - 1)) * D
+    folded, affine = folded_query(scratch, ((token * S + SLOT) * H + head) * G + tl.minimum(g, G - 1), BD)
+    unit = tl.load(affine)
+    peak, sums = tl.full([BG], EMPTY, tl.float32), tl.zeros([GROUPS, BG], tl.float32)
+    BLOCKS: tl.constexpr = BD // BLOCK
+    accs = ()
+    for _block in tl.static_range(BLOCKS):
+        accs += (tl.zeros([BLOCK, BG], tl.float32),)
+    for first in range(split * GROUPS, groups, stride * GROUPS):
+        _prefetch_planes(value_words, value_width, groups, first, D, HOPPER)
+        for block in tl.static_range(CHANNEL_GROUPS):
+            height = tl.minimum(groups - first, GROUPS)
+            prefetch(scales + (block * groups + first) * VALUE_SCALES, height * VALUE_SCALES * 2, HOPPER)
+        if not BY_CHANNEL:
+            token_steps = ()
+            for f in tl.static_range(8):
+                token_steps += (tl.load(key_steps + 8 * first + (8 * j + f), j < groups - first, other=0.0),)
+        if key_width <= 4:
+            products, bias = _key_products(
+                key_words, key_width, groups, first, key_steps, key_offsets, key_unit, folded, group, codebooks,
+                D, BG, 2, BY_CHANNEL, KEY_LEVELS, KEY_GROUP,
+            )  # fmt: skip
+        else:
+            products, bias = _key_products(
+                key_words, key_width, groups, first, key_steps, key_offsets, key_unit, folded, group, codebooks,
+                D, BG, 4, BY_CHANNEL, KEY_LEVELS, KEY_GROUP,
+            )  # fmt: skip
+        following = first + stride * GROUPS
+        _prefetch_planes(key_words, key_width, groups, following, D, HOPPER)
+        if KEY_GROUP:
+            at = 8 * following // KEY_GROUP * D
+            size = 2 * tl.minimum(key_scales - at, (8 * GROUPS + KEY_GROUP - 1) // KEY_GROUP * D)
+            prefetch(key_steps + at, size, HOPPER)
+            prefetch(key_offsets + at, size, HOPPER)
+
+        logits, highest = (), tl.full([GROUPS, BG], EMPTY, tl.float32)
+        for f in tl.static_range(8):
+            if BY_CHANNEL:
+                logit = products[f] * (unit / key_unit)[None, :] + bias * (scale * LOG2_E)
+            else:
+                logit = products[f] * unit[None, :] * token_steps[f].to(tl.float32)[:, None]
+            logits += (tl.where((8 * j < tokens - 8 * first - f)[:, None], logit, EMPTY),)
+            highest = tl.maximum(highest, logits[f])
+        new_peak = tl.maximum(peak, tl.max(highest, 0))
+        decay, peak, p, decayed = tl.exp2(peak - new_peak)[None, :], new_peak, (), ()
+        sums *= decay
+        for f in tl.static_range(8):
+            p += (tl.exp2(logits[f] - peak[None, :]),)
+            sums += p[f]
+        for block in tl.static_range(BLOCKS):
+            decayed += (accs[block] * decay,)
+        if value_width <= 4:
+            accs = _add_values(
+                decayed, p, value_words, value_width, groups, first, scales, value_unit, codebooks,
+                D, BG, HALF, 2, VALUE_LEVELS, VALUE_GROUP,
+            )  # fmt: skip
+        else:
+            accs = _add_values(
+                decayed, p, value_words, value_width, groups, first, scales, value_unit, codebooks,
+                D, BG, HALF, 4, VALUE_LEVELS, VALUE_GROUP,
+            )  # fmt: skip
+
+    slot = (((token * H + head) * G + g) * splits + first_split + segment * stride + split).to(tl.int64)
+    share = store_total(scratch, totals, slot, peak, tl.sum(sums, 0), g < G)[None, :]
+    target, d, worked = scratch + parts + slot[None, :] * BD, tl.arange(0, BD), split * GROUPS < groups
+    turned = tl.zeros([BD, BG], tl.float32)
+    for block in tl.static_range(BLOCKS):
+        channel = block * BLOCK + c
+        part = accs[block] * share
+        if BALANCED:
+            part *= tl.load(balance + channel, (channel < D) & worked, other=0.0).to(tl.float32)[:, None]
+        if rotation is None:
+            tl.store(target + channel[:, None], part, (g < G)[None, :])
+        elif worked:
+            matrix = tl.load(
+                rotation + d[:, None] * D + channel[None, :], (d < D)[:, None] & (channel < D)[None, :], other=0.0
+            )
+            size = tl.maximum(tl.max(tl.abs(part), 0), 1e-30)[None, :]
+            turned += dot(matrix, (part / size).to(tl.float16), None) * size
+    if rotation is not None:
+        tl.store(target + d[:, None], turned, (g < G)[None, :])

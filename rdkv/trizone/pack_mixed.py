@@ -1,0 +1,103 @@
+"""Quantize a layer's kept tokens and write them as mixed segments, all heads at once."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from rdkv.compress import Allocation, Quantizer
+from rdkv.compress.grid import half_dtype
+from rdkv.devices import fetch
+from rdkv.trizone.layout import GROUP, aligned, exponent_above, groups, rows_at, slots, to_words
+from rdkv.trizone.mixed import Extent, MixedPack, Sections, count_tokens, storage_rank
+
+
+def begin_mixed(
+    keys: Tensor, values: Tensor, allocation: Allocation, quantizer: Quantizer
+) -> Callable[[float], MixedPack]:
+    """Start sending the sizes to the host. The returned function packs, given a bound on |value|.
+
+    That is the only wait in a layer's compression. A caller that queues other work first never idles the GPU.
+    """
+    counts = count_tokens(allocation.tokens)
+    sizes = fetch(torch.cat([allocation.channels.sum(-1, keepdim=True), counts], 1))
+
+    def finish(value_peak: float) -> MixedPack:
+        extents = tuple(
+            Extent._make((tokens, aligned(width_sum // 2) if tokens else 0, *planes, exponent_above(value_peak)))
+            for width_sum, tokens, *planes in sizes()
+        )
+        return _write(keys, values, allocation, quantizer, extents, counts[:, 0], counts[:, 1:2])
+
+    return finish
+
+
+def _write(
+    keys: Tensor,
+    values: Tensor,
+    allocation: Allocation,
+    quantizer: Quantizer,
+    extents: tuple[Extent, ...],
+    tokens: Tensor,
+    coded_tokens: Tensor,
+) -> MixedPack:
+    dim, half = keys.shape[-1], half_dtype(keys.dtype)
+    order = storage_rank(allocation.tokens).argsort(dim=-1, descending=True, stable=True)
+    largest = Extent(*map(max, zip(*extents, strict=True)))
+
+    # Heads are padded to the largest while they are worked on, and cut to size as they enter the pool.
+    kept = slots(order, 0, tokens, GROUP * max(1, groups(largest.tokens)))
+    coded = kept[:, : GROUP * max(1, groups(largest.plane0_tokens))]
+    most_exact = max(extent.tokens - extent.plane0_tokens for extent in extents)
+    exact = slots(order, coded_tokens, tokens, most_exact)
+    widths = allocation.tokens.gather(1, coded)
+    is_coded = torch.arange(coded.shape[1], device=order.device) < coded_tokens
+    padded = Sections(
+        *_key_sections(rows_at(keys, kept), allocation.channels, largest.key_rows, quantizer),
+        *_value_sections(rows_at(values, coded), widths * is_coded, largest, quantizer),
+        rows_at(values, exact).to(half),
+    )
+    shapes = zip(*(extent.shapes(dim) for extent in extents), strict=True)
+    cut = [_cut(section.view(torch.int16), by_head) for section, by_head in zip(padded, shapes, strict=True)]
+    pieces = [piece for head in zip(*cut, strict=True) for piece in head]
+    return MixedPack(torch.cat(pieces), extents, dim, half)
+
+
+def _cut(section: Tensor, shapes: Sequence[tuple[int, int]]) -> Sequence[Tensor]:
+    """Each head's own corner of a padded section [H, height, width], flat."""
+    _, most_height, most_width = section.shape
+    if all(width == most_width or height <= 1 for height, width in shapes):  # each corner is a run: one call
+        sizes = [n for height, width in shapes for n in (height * width, most_height * most_width - height * width)]
+        return section.flatten().split_with_sizes(sizes)[::2]
+    return [head[:height, :width].flatten() for head, (height, width) in zip(section, shapes, strict=True)]
+
+
+def _key_sections(keys: Tensor, widths: Tensor, rows: int, quantizer: Quantizer) -> tuple[Tensor, ...]:
+    _, _, codes, step, offset, _ = quantizer.keys(keys, widths[:, None])
+    assert offset is not None
+    planes = widths // 2
+    ends = planes.cumsum(-1)
+    row = torch.arange(rows, device=keys.device).repeat(len(keys), 1)
+    is_real = row < ends[:, -1:]
+    channel = torch.searchsorted(ends, row, right=True) * is_real
+    shift = 2 * (row - (ends - planes).gather(1, channel)) * is_real
+    steps = (step[:, 0].gather(1, channel).float() * (is_real.long() << shift)).to(step.dtype)
+    # 16-bit codes wrap around in int16, which keeps their bits.
+    row_codes = codes.int().short().gather(2, channel[:, None].expand(-1, keys.shape[1], -1))
+    words = to_words(row_codes >> shift[:, None].short())
+    return offset * (widths[:, None] > 0), steps[:, None], channel[:, None].short(), words
+
+
+def _value_sections(values: Tensor, widths: Tensor, largest: Extent, quantizer: Quantizer) -> tuple[Tensor, ...]:
+    """Slots of width 0 fill the last group: their step and offset are 0, so they add nothing."""
+    is_coded = widths[..., None] > 0
+    bits = widths[..., None].clamp(min=2)
+    _, _, codes, step, offset, _ = quantizer.values(values, bits)
+    assert offset is not None
+    scales = torch.cat([step * (1 << (bits - 2)), offset], dim=-1) * is_coded
+    top_aligned = codes.short() << (8 - bits).short()
+    planes = [
+        to_words(top_aligned[:, : GROUP * groups(tokens)] >> (6 - 2 * plane))
+        for plane, tokens in enumerate(largest.plane_tokens)
+    ]
+    return scales, *planes
