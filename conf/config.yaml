@@ -1,12 +1,14 @@
 defaults:
   - _self_
   - model: smollm2_135m
-  - bench: ruler
   - method: rdkv
+  - bench: ruler
   - weighting: null
   - distortion: null
   - allocator: null
   - quantizer: null
+  - logger: none
+  - experiment: null
   - override hydra/help: rdkv
   - override hydra/job_logging: disabled
 
@@ -18,9 +20,12 @@ question: seen # seen; or hidden, where the context is compressed before the que
 backend: auto # auto, triton or torch
 methods: null # a list of presets, all run on one prefill
 budgets: null # a list of shares, likewise
+vary: {} # lists for any of the parts' keys, likewise: +vary.quantizer=[quarot,turboquant]
 data_dir: ${oc.env:RDKV_DATA_DIR,null} # local benchmark data; null takes it from the Hub
 out: null # the run's folder; null makes one under runs/, named for the configuration
 seed: 42
+shards: 1 # split the samples into this many runs,
+shard: null # of which this is the one with this number, from 0
 
 model:
   _target_: rdkv.experiment.models.ModelSource
@@ -30,10 +35,19 @@ model:
   device: auto
 
 # Options of the method's parts. Null keeps the value that the preset or the chosen part has.
-weighting: { form: null, window: null, pool: null }
-distortion: { beta: null, form: null, source: null, tokens: null }
-allocator: { widths: null, key_share: null }
-quantizer: {}
+weighting: { form: null, window: null, pool: null, norm: null, energy: null }
+distortion: { beta: null, form: null, source: null, tokens: null, every: null }
+allocator: { widths: null, key_share: null, unit: null, scope: null, safeguard: null, separate: null, bounded: null }
+quantizer: { tail: null, group: null, rotate: null }
+
+calibration: # for parts that need a profile
+  path: null # a text file; null is WikiText-2 (the train split from the Hub, or the validation split in data_dir)
+  profile: null # a saved profile, instead of measuring one
+  sequences: 16
+  length: 512
+  seed: ${seed}
+  micro_batch: 4
+  dir: runs/profiles # measured profiles are kept here
 
 hydra:
   output_subdir: null

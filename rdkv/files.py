@@ -11,6 +11,11 @@ from uuid import uuid4
 from rdkv.errors import RdkvError
 
 
+def user_path(setting: object) -> Path:
+    """A setting that names a file. YAML may have read it as a number."""
+    return Path(str(setting)).expanduser()
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     try:

@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rdkv
+from rdkv.compress import AttentionMass, Budget, LayerStates, Method, Weights, allocate
 from rdkv.files import read_text
-from rdkv.compress import AttentionMass, Budget, LayerStates, Method, Weights
-from rdkv.trizone.layout import Stored
+from rdkv.trizone.accounting import Stored
 
 PROBES = 32  # queries that are saved
 
@@ -39,7 +39,8 @@ def main() -> None:
         if states.layer in args.layers:
             parts = {"queries": states.queries[:, -PROBES:], "keys": states.keys, "values": states.values}
             saved.update({f"{states.layer}.{name}": x.half().contiguous() for name, x in parts.items()})
-        for head in zip(*method.allocate(states, Budget(args.budget), Stored()), strict=True):
+        (allocation,) = allocate(method, states, Budget(args.budget), Stored())
+        for head in zip(allocation.tokens, allocation.channels, strict=True):
             tokens, channels = ([int((x == width).sum()) for width in method.allocator.widths] for x in head)
             mixes.append({"tokens": tokens, "channels": channels})
         return states.measure(AttentionMass())

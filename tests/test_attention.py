@@ -28,8 +28,8 @@ from rdkv.compress import (
     LayerStates,
     Method,
     MinMax,
-    QuaRot,
     Quantizer,
+    QuaRot,
     allocate,
 )
 from rdkv.compress.quantizer import QUANTIZERS

@@ -6,7 +6,7 @@ from typing import Any
 
 from rdkv.errors import check_choice
 
-SCORED = ("ruler",)
+SCORED = ("ruler", "longbench", "infinitebench", "niah", "jsonl")
 
 
 def score(

@@ -1,7 +1,7 @@
 """What a benchmark is given, and what it gives the runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -9,9 +9,11 @@ from typing import Any, ClassVar, NamedTuple
 import pandas as pd
 from transformers import PreTrainedConfig
 
-from rdkv.errors import RdkvError, check_count
-from rdkv.runtime.cache import TriZoneCache, attention_window, head_size
+from rdkv.bench.profiles import Calibration
+from rdkv.errors import RdkvError, check_choice, check_count
+from rdkv.runtime.cache import TriZoneCache
 from rdkv.runtime.compressor import Compressor
+from rdkv.runtime.model_facts import head_size, layer_windows
 
 Record = dict[str, Any]
 
@@ -21,13 +23,18 @@ class Cell(NamedTuple):
 
     labels: Record  # the columns that name it in result files
     compressor: Compressor
+    calibration: Calibration
+
+    @property
+    def needs_profile(self) -> bool:
+        return bool(self.compressor.method and self.compressor.method.profiled_parts)
 
 
 @dataclass(frozen=True)
 class Setup:
     config: PreTrainedConfig
     load_tokenizer: Callable[[], Any]
-    cells: Sequence[Cell]
+    cells: Sequence[Cell]  # still without their profiles
     question: str
     backend: str
     seed: int
@@ -39,25 +46,32 @@ class Setup:
 
     @property
     def window(self) -> int:
-        """The most tokens that the model, and rdkv on it, can take."""
-        return min(filter(None, (self.config.max_position_embeddings, attention_window(self.config))))
+        """The most tokens that the model can take after a compressed prompt."""
+        sliding = layer_windows(self.config)
+        return (
+            min(self.config.max_position_embeddings, *sliding) if all(sliding) else self.config.max_position_embeddings
+        )
 
-    def check_length(self, length: int, compressed: int | None = None) -> None:
+    def check_length(self, length: int, compressed: int | None = None, cells: Sequence[Cell] | None = None) -> None:
         """Refuse `length` tokens in all, or a budget too small for the `compressed` ones among them."""
         check_count("a length", length)
         if length > self.window and not self.random_weights:
             raise RdkvError(
                 f"a length of {length} is past the model's window of {self.window} tokens; use a shorter one"
             )
-        for cell in self.cells:
-            cell.compressor.check(compressed or length, head_size(self.config))
+        for cell in self.cells if cells is None else cells:
+            try:
+                cell.compressor.check(compressed or length, head_size(self.config))
+            except RdkvError as error:
+                raise RdkvError(f"{cell.labels['method']}: {error}") from None
 
 
 class Job(NamedTuple):
     """The unit of work that is saved when it ends and skipped on resuming."""
 
     key: Record
-    run: Callable[[Any], list[Record]]  # takes the model
+    run: Callable[[Any, Sequence[Cell]], list[Record]]  # takes the model, and the cells with their profiles
+    data: str = ""  # a fingerprint of what it reads, so that changed data is not resumed
 
 
 class Benchmark(ABC):
@@ -71,6 +85,10 @@ class Benchmark(ABC):
     def summarize(self, records: pd.DataFrame) -> pd.DataFrame:
         """The rows of summary.csv."""
 
+    def details(self, records: pd.DataFrame) -> dict[str, pd.DataFrame]:
+        """More tables for the run's folder, by name. They hold none of the benchmark's text."""
+        return {}
+
     @abstractmethod
     def table(self, summary: pd.DataFrame) -> str:
         """The summary for a terminal."""
@@ -82,3 +100,24 @@ def as_list(name: str, value: Any) -> list[Any]:
     if not values:
         raise RdkvError(f"{name} is empty; give at least one")
     return [value for i, value in enumerate(values) if value not in values[:i]]
+
+
+def chosen_tasks(title: str, given: Any, default: Sequence[str], known: Collection[str]) -> list[str]:
+    tasks = as_list("bench.tasks", list(default) if given is None else given)
+    for task in tasks:
+        check_choice(f"{title} task", task, known)
+    return tasks
+
+
+def check_limits(**limits: Any) -> None:
+    """Settings of a benchmark that are a count, or null."""
+    for name, limit in limits.items():
+        if limit is not None:
+            check_count(f"bench.{name}", limit)
+
+
+def nested_table(records: pd.DataFrame, name: str) -> pd.DataFrame:
+    """One table from those that records hold, as columns, under `name`."""
+    held = records.dropna(subset=name)
+    tables = {cell: pd.DataFrame(columns) for cell, columns in zip(held["cell"], held[name], strict=True)}
+    return pd.concat(tables, names=["cell"]).reset_index("cell")

@@ -1,20 +1,29 @@
 """Reading benchmark data from local files and from the Hub."""
 
+import ast
+import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import pandas as pd
+import torch.hub
 
 from rdkv.errors import RdkvError
 from rdkv.files import read_text, reading
 
 
-def read_jsonl(path: Path, fields: Mapping[str, Any], limit: int | None = None) -> list[dict[str, Any]]:
-    """The first `limit` records, each of which must have the `fields`, of the given types."""
+def fingerprint(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def read_jsonl(
+    path: Any, fields: Mapping[str, Any], limit: int | None = None, fault: Callable[[Any], str | None] | None = None
+) -> list[dict[str, Any]]:
+    """The first `limit` records of a file, or of a zipfile.Path. Each must have the `fields`, of the given types."""
     records: list[dict[str, Any]] = []
     with reading(path), path.open(encoding="utf-8-sig") as lines:
         for number, line in enumerate(lines, 1):
@@ -30,6 +39,8 @@ def read_jsonl(path: Path, fields: Mapping[str, Any], limit: int | None = None) 
                 if not isinstance(record, dict) or not isinstance(record.get(name), kind) or record[name] == []:
                     wanted = getattr(kind, "__name__", kind)
                     raise RdkvError(f"{path}, line {number}: the record needs the field {name!r} ({wanted})")
+            if fault and (found := fault(record)):
+                raise RdkvError(f"{path}, line {number}: {found}")
             records.append(record)
     if not records:
         raise RdkvError(f"{path} holds no records")
@@ -50,6 +61,22 @@ def from_hub(dataset: str) -> Iterator[None]:
 def hub_file(dataset: str, name: str) -> Path:
     with from_hub(dataset):
         return Path(huggingface_hub.hf_hub_download(dataset, name, repo_type="dataset"))
+
+
+def upstream_file(repository: str, commit: str, name: str) -> Path:
+    """A file of a GitHub repository at one commit, downloaded once."""
+    path = huggingface_hub.cached_assets_path("rdkv", commit) / Path(name).name
+    if not path.exists():
+        with from_hub(f"{repository}/{name}"):
+            url = f"https://raw.githubusercontent.com/{repository}/{commit}/{name}"
+            torch.hub.download_url_to_file(url, str(path), progress=False)
+    return path
+
+
+def python_literal(path: Path, name: str) -> Any:
+    """What a Python file assigns to a name. The file is parsed and never run."""
+    assignments = (node for node in ast.walk(ast.parse(read_text(path))) if isinstance(node, ast.Assign))
+    return ast.literal_eval({ast.unparse(node.targets[0]): node.value for node in reversed(list(assignments))}[name])
 
 
 def hub_rows(dataset: str, name: str) -> list[dict[Any, Any]]:
@@ -76,3 +103,12 @@ def essays(data_dir: Path | None) -> str:
     if not text:
         raise RdkvError("the haystack files are empty")
     return text
+
+
+def wikitext(data_dir: Path | None, split: str) -> str:
+    """WikiText-2's raw rows, joined as perplexity is usually measured."""
+    if data_dir:
+        lines = read_text(local_files(data_dir, f"wikitext2/wiki.{split}.raw")[0]).removesuffix("\n").split("\n")
+        return "\n\n".join(line + "\n" if line.strip() else "" for line in lines)
+    rows = hub_rows("Salesforce/wikitext", f"wikitext-2-raw-v1/{split}-00000-of-00001.parquet")
+    return "\n\n".join(row["text"] for row in rows)

@@ -1,7 +1,7 @@
 """Time and memory of each engine and method, on random tokens."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,17 +12,27 @@ from torch import Tensor
 
 from rdkv.bench import timing
 from rdkv.bench.base import Benchmark, Cell, Job, Record, Setup, as_list
-from rdkv.bench.cells import OUT_OF_MEMORY, kept_shares
+from rdkv.bench.cells import OUT_OF_MEMORY, is_out_of_memory, kept_shares
 from rdkv.errors import RdkvError, check_choice, check_count
-from rdkv.runtime.cache import TriZoneCache, head_size
+from rdkv.runtime.cache import TriZoneCache
 from rdkv.runtime.generation import generate
+from rdkv.runtime.model_facts import head_size
 from rdkv.runtime.prompt_attention import prompt_attention
 
 GIB = 2**30
 SPARE_BYTES = 2 * GIB  # left free by `max` for activations, scratch and the graph
 MOST_ROWS = 512
 WARM_UP_TOKENS = 2048
-MEASURES = ["ttft_ms", "compress_ms", "tpot_ms", "tokens_per_s", "peak_gib", "first_step_ms", "capture_ms"]
+MEASURES = [
+    "ttft_ms",
+    "compress_ms",
+    "tpot_ms",
+    "tokens_per_s",
+    "peak_gib",
+    "first_step_ms",
+    "capture_ms",
+    *timing.STAGES,
+]
 
 
 @dataclass(frozen=True)
@@ -51,15 +61,17 @@ class Latency(Benchmark):
         return [
             Job(
                 {"length": length, "engine": engine, "cell": cell.labels["cell"]},
-                partial(self._run, setup, length, engine, cell),
+                partial(self._run, setup, length, engine, index),
             )
             for length in lengths
             for engine in engines
-            for cell in setup.cells
+            for index, cell in enumerate(setup.cells)
         ]
 
-    def _run(self, setup: Setup, length: int, engine: str, cell: Cell, model: Any) -> list[Record]:
-        generator = torch.Generator().manual_seed(setup.seed)
+    def _run(
+        self, setup: Setup, length: int, engine: str, index: int, model: Any, cells: Sequence[Cell]
+    ) -> list[Record]:
+        cell, generator = cells[index], torch.Generator().manual_seed(setup.seed)
         ids = torch.randint(model.config.vocab_size, (1, length), generator=generator).to(model.device)
         records: list[Record] = []
 
@@ -69,9 +81,11 @@ class Latency(Benchmark):
                 record = measure() | {"error": None}
                 record["tokens_per_s"] = 1e3 * record.get("batch", batch) / record["tpot_ms"]
                 record["peak_gib"] = torch.cuda.max_memory_allocated() / GIB if ids.is_cuda else None
-            except torch.OutOfMemoryError:
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
                 record = {"error": OUT_OF_MEMORY}
-            records.append({**cell.labels, "batch": batch, "device": device_name(model.device), **record})
+            records.append({**cell.labels, "batch": batch, "device": timing.device_name(model.device), **record})
 
         if engine == "transformers":
             compressor = cell.compressor if cell.compressor.method else None
@@ -127,10 +141,6 @@ class Latency(Benchmark):
                 verdict = f"from {paying.min()} tokens" if len(paying) else "at none of these lengths"
                 lines.append(f"{cell} on {engine}: at batch 1, a token is faster than with the full cache {verdict}")
         return "\n".join(lines)
-
-
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"cpu ({torch.get_num_threads()} threads)"
 
 
 def _warm_up(model: Any, setup: Setup, cell: Cell, ids: Tensor) -> None:

@@ -45,3 +45,20 @@ def with_bos(tokenizer: Any, ids: list[int]) -> list[int]:
     """Exactly one start token, for the tokenizers that add one."""
     bos = [tokenizer.bos_token_id]
     return bos + ids if tokenizer.encode("a")[:1] == bos and ids[:1] != bos else ids
+
+
+def fill(template: str, fields: dict[str, Any]) -> tuple[str, str]:
+    """A template's text up to the end of its {context}, and the rest."""
+    before, marker, after = template.partition("{context}")
+    return (before + marker).format(**fields), after.format(**fields)
+
+
+def cut_middle(tokenizer: Any, context: str, question: str, limit: int) -> tuple[str, str]:
+    """LongBench's rule: of a longer prompt, keep the first and the last `limit // 2` tokens, decoded apart."""
+    ids = tokenizer.encode(context + question, verbose=False)
+    if len(ids) <= limit:
+        return context, question
+    halves = ids[: limit // 2], ids[len(ids) - limit // 2 :]
+    first, last = (tokenizer.decode(half, skip_special_tokens=True) for half in halves)
+    asked = min(len(question), len(last))
+    return first + last[: len(last) - asked], last[len(last) - asked :]

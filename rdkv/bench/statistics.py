@@ -1,11 +1,14 @@
-"""Means with 95 % intervals."""
+"""Means with 95 % intervals, for one cell and for the difference of two."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
 Z = 1.959964
+BUDGET_COLUMNS = ["budget", "budget_tokens", "bits"]
 Estimate = tuple[float, float, float]  # mean, low, high
 
 
@@ -17,7 +20,22 @@ def accuracy(scores: np.ndarray) -> Estimate:
     return 100 * mean, 100 * low, 100 * high
 
 
-def summarize_cells(records: pd.DataFrame, estimate: Callable[[np.ndarray], Estimate]) -> pd.DataFrame:
+def mean_of_means(groups: Sequence[np.ndarray]) -> Estimate:
+    """Each group counts alike. Student's interval with Welch's degrees of freedom; none if a group has one value."""
+    mean, counts = float(np.mean([group.mean() for group in groups])), np.array([len(group) for group in groups])
+    if counts.min() < 2:
+        return mean, np.nan, np.nan
+    variances = np.array([group.var(ddof=1) for group in groups]) / counts
+    if not variances.any():
+        return mean, mean, mean
+    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
+    reach = stdtrit(freedom, 0.975) * np.sqrt(variances.sum()) / len(groups)
+    return mean, mean - reach, mean + reach
+
+
+def summarize_cells(
+    records: pd.DataFrame, estimate: Callable[[np.ndarray], Estimate], means: Sequence[str]
+) -> pd.DataFrame:
     """A row for each task, length and cell. Failed samples are counted apart and never scored."""
     rows = []
     for _, group in records.groupby(["task", "length", "cell"], sort=False):
@@ -25,25 +43,23 @@ def summarize_cells(records: pd.DataFrame, estimate: Callable[[np.ndarray], Esti
         score, low, high = estimate(scored["score"].to_numpy(float)) if len(scored) else (np.nan,) * 3
         row = {name: group[name].iloc[0] for name in ("task", "length", "cell")}
         row |= {"kept": scored["kept"].mean(), "backend": "+".join(sorted(set(scored["backend"])))}
-        rows.append(row | {"n": len(scored), "failed": len(group) - len(scored), "score": score})
-        rows[-1] |= {"ci_low": low, "ci_high": high}
+        row |= {"n": len(scored), "failed": len(group) - len(scored), "score": score, "ci_low": low, "ci_high": high}
+        rows.append(row | {name: scored[name].mean() for name in means if name in scored})
     return pd.DataFrame(rows)
 
 
-def score_table(summary: pd.DataFrame, digits: int = 1) -> str:
-    """For each length, tasks down and cells across."""
-    blocks = []
-    for length, rows in summary.groupby("length", sort=False):
-        scores = rows.pivot(index="task", columns="cell", values="score").loc[
-            rows["task"].unique(), rows["cell"].unique()
-        ]
-        if len(scores) > 1:
-            scores.loc["average"] = scores.mean(skipna=False)
-        text = scores.map(lambda score: "" if pd.isna(score) else f"{score:.{digits}f}")
-        by_cell = rows.groupby("cell")
-        text.loc["bytes kept"] = by_cell["kept"].mean().map("{:.2%}".format)
-        text.loc["samples"] = by_cell["n"].sum().astype(str)
-        if rows["failed"].any():
-            text.loc["FAILED"] = by_cell["failed"].sum().astype(str)
-        blocks.append(text.rename_axis(index=None, columns=f"{length} tokens").to_string())
-    return "\n\n".join(blocks)
+def paired(records: pd.DataFrame, scale: float) -> pd.DataFrame:
+    """`cell` minus `other` on the samples that both scored, for cells at one budget and against the full cache."""
+    budgets = records.drop_duplicates("cell").set_index("cell")[BUDGET_COLUMNS].fillna(0)
+    pairs = [
+        (a, b) for a, b in combinations(budgets.index, 2) if "full" in (a, b) or budgets.loc[a].equals(budgets.loc[b])
+    ]
+    rows = []
+    for length, group in records.groupby("length", sort=False):
+        scores = group.pivot(index=["task", "sample"], columns="cell", values="score").astype(float) * scale
+        for cell, other in ((b, a) if a == "full" else (a, b) for a, b in pairs):
+            gaps = {task: [x.to_numpy()] for task, x in (scores[cell] - scores[other]).dropna().groupby("task")}
+            if len(gaps) > 1:
+                gaps["average"] = [one for (one,) in gaps.values()]
+            rows += [(task, length, cell, other, sum(map(len, x)), *mean_of_means(x)) for task, x in gaps.items()]
+    return pd.DataFrame(rows, columns=["task", "length", "cell", "other", "n", "difference", "ci_low", "ci_high"])

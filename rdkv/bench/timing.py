@@ -4,7 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,20 +15,21 @@ from transformers import DynamicCache
 from transformers.generation import BaseStreamer
 
 from rdkv.bench.base import Record
-from rdkv.compress import LayerStates
+from rdkv.compress import LayerStates, Plan
 from rdkv.runtime.cache import TriZoneCache
-from rdkv.runtime.compressor import Compressor
+from rdkv.runtime.compressor import Compressor, Finish
 from rdkv.runtime.decoder import decoder_for
 from rdkv.runtime.forward import cache_argument
 from rdkv.runtime.generation import forward_for, prefill
 from rdkv.runtime.prompt_attention import CUDNN_FIRST
 from rdkv.runtime.sampling import Sampler
-from rdkv.trizone.zones import Row, Zones
+from rdkv.trizone.zones import Zones
 
 T = TypeVar("T")
 REPEAT_FOR_MS = 2500  # a prefill is repeated while it has taken less than this in all
 MOST_REPEATS = 6
 DECODE_ROUNDS = 4
+STAGES = ("weighting_ms", "distortion_ms", "allocation_ms", "packing_ms")
 
 
 def now() -> float:
@@ -36,28 +38,57 @@ def now() -> float:
     return 1e3 * time.perf_counter()
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"cpu ({torch.get_num_threads()} threads)"
+
+
+def _warm_runs(work: Callable[[], T]) -> Iterator[tuple[T, float]]:
+    """Results with their times. The first, which may compile, is left out unless it alone took long."""
+    spent = 0.0
+    for run in range(MOST_REPEATS):
+        began, result = now(), work()
+        spent += (took := now() - began)
+        if run or spent >= REPEAT_FOR_MS:
+            yield result, took
+        if spent >= REPEAT_FOR_MS:
+            return
+        del result
+
+
+def median_time(work: Callable[[], T]) -> tuple[T, float]:
+    if torch.cuda.is_initialized():
+        work()
+    results, times = zip(*_warm_runs(work), strict=True)
+    return results[-1], statistics.median(times)
+
+
 @dataclass(frozen=True)
 class TimedCompressor(Compressor):
     """On a GPU it marks the stream, so the time includes any wait for the host but adds no wait of its own."""
 
-    spans: list[Callable[[], float]] = field(default_factory=list)
+    spans: list[tuple[str, Callable[[], float]]] = field(default_factory=list)
 
-    def begin(self, states: LayerStates) -> Callable[[], Row]:
-        on_gpu = states.keys.is_cuda
-        finish = self._timed(lambda: Compressor.begin(self, states), on_gpu)
-        return lambda: self._timed(finish, on_gpu)
+    def begin(self, states: LayerStates, plan: Plan | None, window: int) -> Finish:
+        if plan is None or states.layer not in plan.layers:
+            return super().begin(states, plan, window)
+        method, timed = plan.method, partial(self._timed, states.keys.is_cuda)
+        timed("weighting_ms", lambda: states.measure(method.weighting))
+        timed("distortion_ms", lambda: states.measure(method.distortion, method.quantizer, method.widths))
+        ready = timed("allocation_ms", lambda: plan.add(states))
+        finish = timed("packing_ms", lambda: self.begin_packing(states, ready, window))
+        return lambda: iter(timed("packing_ms", lambda: list(finish())))
 
-    def _timed(self, work: Callable[[], T], on_gpu: bool) -> T:
+    def _timed(self, on_gpu: bool, stage: str, work: Callable[[], T]) -> T:
         if on_gpu:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
             result = work()
             end.record()
-            self.spans.append(lambda: start.elapsed_time(end))
+            self.spans.append((stage, lambda: start.elapsed_time(end)))
         else:
             began, result = time.perf_counter(), work()
             elapsed = 1e3 * (time.perf_counter() - began)
-            self.spans.append(lambda: elapsed)
+            self.spans.append((stage, lambda: elapsed))
         return result
 
 
@@ -65,14 +96,20 @@ def time_prefill(
     model: Any, compressor: Compressor | None, backend: str, first_token: Callable[[Any], Tensor]
 ) -> tuple[Any, Tensor, Record]:
     """The filled cache, `first_token(cache)` and the median times. No compressor means transformers' own cache."""
-    runs: list[tuple[float, float]] = []
-    while len(runs) < MOST_REPEATS and sum(total for total, _ in runs) < REPEAT_FOR_MS:
+    latest: dict[str, Any] = {}
+
+    def work() -> list[tuple[str, Callable[[], float]]]:
+        latest.clear()  # so that two caches are never held at once
         timed = TimedCompressor(**vars(compressor)) if compressor else None
         cache = TriZoneCache.of(model.config, [timed], backend) if timed else DynamicCache(config=model.config)
-        began, result = now(), first_token(cache)
-        runs.append((now() - began, sum(span() for span in timed.spans) if timed and timed.method else 0.0))
-    totals, compressing = zip(*(runs[1:] or runs), strict=True)
-    return cache, result, {"ttft_ms": statistics.median(totals), "compress_ms": statistics.median(compressing)}
+        latest.update(cache=cache, result=first_token(cache))
+        return timed.spans if timed else []
+
+    runs = []
+    for spans, total in _warm_runs(work):
+        stages = {stage: sum(span() for name, span in spans if name == stage) for stage in STAGES}
+        runs.append({"ttft_ms": total, "compress_ms": sum(stages.values()), **stages})
+    return latest["cache"], latest["result"], {name: statistics.median(run[name] for run in runs) for name in runs[0]}
 
 
 def prefill_ours(model: Any, ids: Tensor, compressor: Compressor, backend: str) -> tuple[Any, Tensor, Record]:
@@ -83,13 +120,11 @@ def prefill_ours(model: Any, ids: Tensor, compressor: Compressor, backend: str) 
 def copied_rows(cache: TriZoneCache, batch: int) -> Iterator[None]:
     """Widen a cache of one row to `batch`, each in memory of its own, as different prompts would be."""
     length, originals = cache.get_seq_length(), cache.zones
-
-    def copy(row: Row) -> Row:
-        return replace(row, packs=tuple(replace(p, pool=p.pool.clone()) for p in row.packs), tail=row.tail.clone())
-
     try:
         for layer, zones in zip(cache.layers, originals, strict=True):
-            layer.zones = Zones(zones.rows + [copy(zones.rows[0]) for _ in range(batch - 1)], zones.backend)
+            layer.zones = Zones(
+                zones.rows + [zones.rows[0].to(zones.device, copy=True) for _ in range(batch - 1)], zones.backend
+            )
         yield
     finally:
         for layer, zones in zip(cache.layers, originals, strict=True):

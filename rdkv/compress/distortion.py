@@ -68,7 +68,7 @@ class Fixed:
 
 @dataclass(frozen=True)
 class Calibrated(Profiled):
-    """The quantizer's measured error. `form="table"` uses it as it is, as RDKV does; "exponential" fits RateQuant's curve.
+    """The quantizer's measured error. `form="table"` uses it as it is, as in RDKV; "exponential" fits a curve.
 
     `source="profile"` takes the mean over a profile's heads. `source="prompt"` measures up to `tokens` evenly
     spaced tokens of the prompt, in one layer of each `every`.

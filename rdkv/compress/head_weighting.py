@@ -37,25 +37,28 @@ class Constant(HeadWeighting):
 class Gradient(Profiled, HeadWeighting):
     """RateQuant's sensitivity: the mean squared norm of the loss's gradient at a head's keys or values.
 
-    With `energy`, it is multiplied by the mean square of those keys or values, which turns a relative
-    error into an absolute one. The paper's curves carry no such scale.
+    Distortion models give errors relative to energy, and the gradient prices absolute ones, so the weight
+    carries the energy: one mean for all keys and one for all values (`side`, the paper's one alpha for each),
+    each head's own (`head`), or none (`none`, which suits the unit-noise curves that the paper prints).
     """
 
     norm: str = "l2"
-    energy: bool = False
+    energy: str = "side"
 
     def __post_init__(self) -> None:
         check_choice("weighting.norm", self.norm, GRADIENT_NORMS)
-        check_choice("weighting.energy", self.energy, (False, True))
+        check_choice("weighting.energy", self.energy, ("side", "head", "none"))
 
     def heads(self, layers: list[int], heads: int) -> Tensor:
-        statistics = self.measured.statistics
-        return (statistics[self.norm] * (statistics["energy"] if self.energy else 1))[:, layers]
+        gradient, energy = (self.measured.statistics[name] for name in (self.norm, "energy"))
+        scale = {"side": energy.mean((1, 2), keepdim=True), "head": energy, "none": torch.ones(())}[self.energy]
+        return (gradient * scale)[:, layers]
 
 
 @dataclass(frozen=True)
 class Activation(Profiled, HeadWeighting):
-    """A proxy from the forward pass alone: E[|q|^2 |v|^2] / D for keys, and E[|v|^2] for values."""
+    """A proxy from the forward pass alone: E[|q|^2 |v|^2] / D times the keys' mean energy, and E[|v|^2] for values."""
 
     def heads(self, layers: list[int], heads: int) -> Tensor:
-        return self.measured.statistics["activation"][:, layers]
+        (keys, values), energy = (self.measured.statistics[name] for name in ("activation", "energy"))
+        return torch.stack([keys * energy[0].mean(), values])[:, layers]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from rdkv.compress.allocator import Allocator, WaterFilling
-from rdkv.compress.distortion import Calibrated, Distortion
+from rdkv.compress.distortion import Calibrated, Distortion, Fixed
 from rdkv.compress.head_weighting import HeadWeighting
 from rdkv.compress.profile import Profile, Profiled, describe
 from rdkv.compress.quantizer import PLAIN, MinMax, Quantizer
@@ -60,6 +60,13 @@ class Method:
     def profiled_parts(self) -> dict[str, Profiled]:
         parts = {name: getattr(self, name) for name in PARTS}
         return {name: part for name, part in parts.items() if isinstance(part, Profiled) and part.needs_profile}
+
+    @property
+    def needs_no_prompt(self) -> bool:
+        """Whether every head's widths follow from the profile and the budget alone."""
+        fixed_curves = isinstance(self.distortion, Fixed) or "distortion" in self.profiled_parts
+        by_head = self.unit in ("head", "layer") and isinstance(self.weighting, HeadWeighting)
+        return by_head and fixed_curves and self.scope == "model"
 
     def with_profile(self, profile: Profile | None) -> "Method":
         """This method with the profile given to each part that needs one. Raises if that does not satisfy them."""

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rdkv.compress.budget import Accounting, Budget, dense_bits
-from rdkv.compress.distortion import Curves, Fixed
+from rdkv.compress.distortion import Curves
 from rdkv.compress.head_weighting import HeadWeighting
 from rdkv.compress.method import Method
 from rdkv.compress.states import LayerStates
@@ -97,10 +97,9 @@ class Plan:
     def _add_heads(self, units: HeadUnits, states: LayerStates, curves: Curves) -> Iterable[Planned]:
         method, heads = self.method, len(states.keys)
         weighting = method.weighting
-        fixed_curves = isinstance(method.distortion, Fixed) or "distortion" in method.profiled_parts
         if method.scope != "model":
             widths = units.spend(self._head_weights([states.layer], [states.measure(weighting)]), curves)[:, 0]
-        elif isinstance(weighting, HeadWeighting) and fixed_curves:
+        elif method.needs_no_prompt and isinstance(weighting, HeadWeighting):
             if self.known_widths is None:
                 self.known_widths = units.spend(weighting.heads(self.layers, heads).to(states.keys.device), curves)
             widths = self.known_widths[:, self.layers.index(states.layer)].to(states.keys.device)
@@ -123,7 +122,7 @@ class Plan:
     def _add_shared_tokens(
         self, units: TokenUnits, states: LayerStates, weights: Weights, curves: Curves
     ) -> Iterable[Planned]:
-        """Spend the whole model's budget on the tokens seen so far. The water only rises, so the evicted never return."""
+        """Spend the whole model's budget on the tokens seen so far. The water only rises, so no token returns."""
         heads, done, priorities = len(states.keys), len(self.held), units.priorities(weights.tokens).T
         if not done:
             self.priorities = priorities.new_zeros(len(priorities), len(self.layers), heads)  # [T, L, H]

@@ -4,7 +4,7 @@ from rdkv.compress.allocator import Greedy, Tiered, Uniform, WaterFilling
 from rdkv.compress.distortion import Calibrated, Fixed
 from rdkv.compress.head_weighting import Activation, Constant, Gradient
 from rdkv.compress.method import Method
-from rdkv.compress.quantizer import Kivi, KiviSymmetric, QuaRot, Quantizer, TurboQuant, ZipCache
+from rdkv.compress.quantizer import Kivi, KiviSymmetric, Quantizer, QuaRot, TurboQuant, ZipCache
 from rdkv.compress.weighting import HqeKV, SnapKV
 from rdkv.errors import check_choice
 

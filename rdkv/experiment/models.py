@@ -1,5 +1,7 @@
 """Loading a model's configuration, tokenizer and weights, each only when it is needed."""
 
+import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,9 +11,13 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, PreTrainedConfig
 
+from rdkv.bench.data import fingerprint
 from rdkv.errors import RdkvError, check_choice
+from rdkv.files import reading
+from rdkv.runtime.model_facts import identity
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
+SAMPLES, SAMPLE_BYTES = 2048, 1024  # of each file of local weights, to notice that they changed
 
 
 @contextmanager
@@ -39,6 +45,7 @@ class ModelSource:
     shape: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "name", os.path.expanduser(str(self.name)))
         check_choice("model.dtype", self.dtype, DTYPES)
         check_choice("model.device", self.device, ("auto", "cpu", "cuda"))
         check_choice("model.random_weights", self.random_weights, (True, False))
@@ -47,7 +54,7 @@ class ModelSource:
 
     @property
     def label(self) -> str:
-        return Path(str(self.name)).name + ("-random" if self.random_weights else "")
+        return Path(self.name).name + ("-random" if self.random_weights else "")
 
     @property
     def torch_device(self) -> torch.device:
@@ -65,6 +72,18 @@ class ModelSource:
             return AutoConfig.for_model(**shape)
         with _loading("configuration", self.name):
             return AutoConfig.from_pretrained(self.name)
+
+    def weights_key(self, config: PreTrainedConfig, seed: int) -> str:
+        """Changes when the weights do: a Hub commit, the seed of random ones, or samples of a folder's files."""
+        parts: list[Any] = [identity(config), seed if self.random_weights else config._commit_hash]
+        for file in sorted(Path(self.name).glob("*.*")) if not self.random_weights else ():
+            if file.suffix in (".safetensors", ".bin"):
+                size = file.stat().st_size
+                with reading(file), file.open("rb") as weights:
+                    for start in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
+                        weights.seek(start)
+                        parts.append(zlib.crc32(weights.read(SAMPLE_BYTES)))
+        return fingerprint(parts)
 
     def load_tokenizer(self) -> Any:
         if self.random_weights and self.tokenizer is None:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ import pandas as pd
 import yaml
 from filelock import FileLock, Timeout
 
-from rdkv.bench.base import Record
-from rdkv.files import read_text, write_atomically
+from rdkv.bench.base import Job, Record
 from rdkv.errors import RdkvError
+from rdkv.files import read_text, write_atomically
 
 FORMAT_VERSION = 1
+MERGE_WAIT_S = 120  # for another shard that is merging
 NOT_SETTINGS = ("format_version", "environment")
 
 
@@ -59,10 +60,7 @@ class Store:
     def __init__(self, folder: Path, settings: dict[str, Any], environment: dict[str, Any]) -> None:
         self.folder, self.samples = folder, folder / "samples.jsonl"
         if (folder / "config.yaml").exists():
-            saved = read_config(folder)
-            changed = differences({k: v for k, v in saved.items() if k not in NOT_SETTINGS}, settings)
-            if changed:
-                raise RdkvError(f"{folder} holds a run with another {', '.join(changed)}; choose another out=")
+            _check_same_run(folder, settings)
         elif self.samples.exists() or (folder / "summary.csv").exists():
             raise RdkvError(f"{folder} holds results but no config.yaml; choose another out=")
         else:
@@ -73,17 +71,43 @@ class Store:
         os.truncate(self.samples, size)  # a job that was cut off is run again
 
     def append(self, key: Record, records: list[Record]) -> None:
-        records = [{**key, **record, "job": job_id(key), "job_lines": len(records)} for record in records]
+        self._write([{**key, **record, "job": job_id(key), "job_lines": len(records)} for record in records])
+
+    def _write(self, records: list[Record]) -> None:
         with self.samples.open("a", encoding="utf-8", newline="\n") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
             file.flush()
             os.fsync(file.fileno())
         self.records += records
 
-    def write_summary(self, summary: pd.DataFrame) -> None:
-        write_atomically(
-            self.folder / "summary.csv", summary.to_csv(index=False, float_format="%.6g", lineterminator="\n")
-        )
+    def unfinished(self, jobs: Sequence[Job]) -> list[Job]:
+        finished = {record["job"] for record in self.records}
+        return [job for job in jobs if job_id(job.key) not in finished]
+
+    def gather_shards(self, settings: dict[str, Any]) -> None:
+        """Take in the jobs that shards under this folder have finished."""
+        finished = {record["job"] for record in self.records}
+        for samples in sorted(self.folder.glob("shard-*/samples.jsonl")):
+            _check_same_run(samples.parent, settings)
+            records = [record for record in read_records(samples)[0] if record["job"] not in finished]
+            finished.update(record["job"] for record in records)
+            self._write(records)
+
+    def table(self, jobs: Sequence[Job]) -> pd.DataFrame:
+        """The records in the order of the jobs, whichever order they finished in."""
+        places = {job_id(job.key): place for place, job in enumerate(jobs)}
+        return pd.DataFrame(sorted(self.records, key=lambda record: places[record["job"]]))
+
+    def write_tables(self, tables: dict[str, pd.DataFrame]) -> None:
+        for name, table in tables.items():
+            text = table.to_csv(index=False, float_format="%.6g", lineterminator="\n")
+            write_atomically(self.folder / f"{name}.csv", text)
+
+
+def _check_same_run(folder: Path, settings: dict[str, Any]) -> None:
+    saved = {key: value for key, value in read_config(folder).items() if key not in NOT_SETTINGS}
+    if changed := differences(saved, settings):
+        raise RdkvError(f"{folder} holds a run with another {', '.join(changed)}; choose another out=")
 
 
 def differences(saved: dict[str, Any], given: dict[str, Any]) -> list[str]:
@@ -91,7 +115,7 @@ def differences(saved: dict[str, Any], given: dict[str, Any]) -> list[str]:
     names = []
     for key in dict.fromkeys([*saved, *given]):
         old, new = saved.get(key), given.get(key)
-        if isinstance(old, dict) or isinstance(new, dict):
+        if isinstance(old, dict | None) and isinstance(new, dict | None):
             names += [f"{key}.{name}" for name in differences(old or {}, new or {})]
         elif old != new:
             names.append(key)
@@ -99,11 +123,13 @@ def differences(saved: dict[str, Any], given: dict[str, Any]) -> list[str]:
 
 
 @contextmanager
-def open_store(folder: Path, settings: dict[str, Any], environment: dict[str, Any]) -> Iterator[Store]:
+def open_store(
+    folder: Path, settings: dict[str, Any], environment: dict[str, Any], wait: bool = False
+) -> Iterator[Store]:
     """The lock is the operating system's, so a killed run leaves none behind."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock", timeout=0):
+        with FileLock(folder / ".lock", timeout=MERGE_WAIT_S if wait else 0):
             yield Store(folder, settings, environment)
     except Timeout:
         raise RdkvError(f"another run is writing to {folder}; wait for it, or choose another out=") from None

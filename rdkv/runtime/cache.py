@@ -113,8 +113,9 @@ class TriZoneCache(Cache):
         most = min(layer.droppable for layer in self.layers)
         if not -most <= tokens_to_remove <= 0:
             raise RdkvError(
-                f"crop({tokens_to_remove}) is not possible: pass -n to drop the last n tokens, where n is at most {most}; "
-                "earlier tokens are compressed, padded or out of the window. For assisted decoding, call rdkv.prefill first"
+                f"crop({tokens_to_remove}) is not possible: pass -n to drop the last n tokens, where n is at most "
+                f"{most}; earlier tokens are compressed, padded or out of the window. For assisted decoding, call "
+                "rdkv.prefill first"
             )
         if tokens_to_remove:
             super().crop(int(tokens_to_remove))

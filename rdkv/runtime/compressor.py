@@ -1,11 +1,11 @@
 """A method, a budget and an accounting: all that turns a prompt's states into rows of the cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rdkv.compress import Accounting, Allocation, Budget, LayerStates, Method, Payload, Plan
 from rdkv.compress.budget import dense_bits
-from rdkv.compress.plan import price_units
+from rdkv.compress.plan import Planned, price_units
 from rdkv.compress.states import value_peak
 from rdkv.errors import RdkvError, check_choice
 from rdkv.trizone.accounting import Stored
@@ -60,8 +60,11 @@ class Compressor:
 
     def begin(self, states: LayerStates, plan: Plan | None, window: int) -> Finish:
         """Allocate now; the returned function packs."""
+        return self.begin_packing(states, plan.add(states) if plan and states.layer in plan.layers else None, window)
+
+    def begin_packing(self, states: LayerStates, ready: Iterable[Planned] | None, window: int) -> Finish:
+        """Start on the layers that the plan has answered; None keeps this layer whole."""
         peak, layer, keys, values = states.measure(value_peak), states.layer, states.keys, states.values
-        ready = plan.add(states) if plan and layer in plan.layers else None
         quantizer = (self.method or Method()).quantizer
         segments = ready[0].segments if isinstance(ready, list) and ready else []
         begun = [begin_pack(keys, values, segment, quantizer) for segment in segments]

@@ -62,7 +62,7 @@ class Contents:
 
     @torch.no_grad()
     def begin(self, layer: int, tensors: Sequence[Tensor], padding: Padding | None, scale: float) -> Callable[[], None]:
-        """Allocate for each row and compressor. The returned function packs them and fills the layers that are ready."""
+        """Allocate for each row and compressor. The returned function packs the layers that are ready."""
         rows, count, _, dim = tensors[1].shape
         backend = resolve_backend(self.backend, tensors[1].device)
         lengths = [count] * rows if padding is None else [len(real) for real in padding.real]

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from rdkv.bench.answering import Answering, Case, Sample
-from rdkv.bench.base import Setup, as_list
+from rdkv.bench.base import Setup, as_list, check_limits, chosen_tasks
 from rdkv.bench.data import read_jsonl
 from rdkv.bench.prompts import Prompt
 from rdkv.bench.ruler.corpora import Corpora
 from rdkv.bench.ruler.fitting import Fitter, to_prompt
 from rdkv.bench.ruler.tasks import TASKS
 from rdkv.errors import RdkvError, check_choice, check_count
+from rdkv.files import user_path
 
 DEFAULT_LENGTH = 4096
 
@@ -40,14 +41,11 @@ class Ruler(Answering):
     chat_template: bool | None
 
     def cases(self, setup: Setup, tokenizer: Any) -> list[Case]:
-        tasks = as_list("bench.tasks", list(TASKS) if self.tasks is None else self.tasks)
-        for task in tasks:
-            check_choice("RULER task", task, TASKS)
+        tasks = chosen_tasks("RULER", self.tasks, list(TASKS), TASKS)
         check_count("bench.samples", self.samples)
-        if self.new_tokens is not None:
-            check_count("bench.new_tokens", self.new_tokens)
+        check_limits(new_tokens=self.new_tokens)
         if self.path is not None:
-            return self._read(Path(str(self.path)).expanduser(), tasks, setup)
+            return self._read(user_path(self.path), tasks, setup)
         lengths = as_list("bench.lengths", DEFAULT_LENGTH if self.lengths is None else self.lengths)
         for length in lengths:
             setup.check_length(length)
@@ -95,7 +93,7 @@ class Ruler(Answering):
             for number, record in enumerate(found[length, task]):
                 setup.check_length(record["length"])
                 prompt = to_prompt(record["input"], record.get("answer_prefix") or "", bool(self.chat_template))
-                cases.append(Case(task, length, number, partial(self._sample, task, prompt, record["outputs"])))
+                cases.append(Case(task, length, number, partial(self._sample, task, prompt, record["outputs"]), record))
         return cases
 
 

@@ -5,8 +5,9 @@ import importlib.util
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rdkv.files import read_json, read_text
+from rdkv.bench.data import python_literal
 from rdkv.errors import RdkvError
+from rdkv.files import read_json, read_text
 
 FAMILIES = {
     "niah": "niah",
@@ -43,19 +44,15 @@ def _pair(family: dict[str, str]) -> tuple[str, str]:
 def _from_lm_eval() -> Wording:
     """Its modules are parsed, not imported: importing them downloads data."""
     spec = importlib.util.find_spec("lm_eval")
-    folder = Path(next(iter(spec and spec.submodule_search_locations or []))) / "tasks/ruler"
-
-    def nodes(module: str) -> Any:
-        return ast.walk(ast.parse(read_text(folder / f"{module}.py")))
+    folder = Path(next(iter((spec and spec.submodule_search_locations) or []))) / "tasks/ruler"
 
     def literal(module: str, name: str) -> Any:
-        assignments = (node for node in nodes(module) if isinstance(node, ast.Assign))
-        return ast.literal_eval(next(node.value for node in assignments if ast.unparse(node.targets[0]) == name))
+        return python_literal(folder / f"{module}.py", name)
 
     # The needle tasks' prefix is an f-string there: the plural branch of the value under "gen_prefix".
     entries = (
         pair
-        for node in nodes("prepare_niah")
+        for node in ast.walk(ast.parse(read_text(folder / "prepare_niah.py")))
         if isinstance(node, ast.Dict)
         for pair in zip(node.keys, node.values, strict=True)
     )

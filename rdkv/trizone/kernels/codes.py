@@ -69,7 +69,8 @@ def load_codes(words, width, groups, first, j, c, channels, D: tl.constexpr, PLA
 
 @triton.constexpr_function
 def _step_ptx(shift, mask):
-    return f"{{ .reg .b32 t; shr.u32 t, $1, {shift}; lop3.b32 t, t, {mask * 0x10001}, 0x64006400, 0xEA; sub.f16x2 $0, t, $2; }}"
+    field = f"shr.u32 t, $1, {shift}; lop3.b32 t, t, {mask * 0x10001}, 0x64006400, 0xEA;"
+    return f"{{ .reg .b32 t; {field} sub.f16x2 $0, t, $2; }}"
 
 
 @triton.constexpr_function

@@ -1,0 +1,1 @@
+"""The configuration files, which a wheel carries as `rdkv.conf`."""

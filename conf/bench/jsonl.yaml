@@ -1,0 +1,6 @@
+_target_: rdkv.bench.jsonl.Jsonl
+path: null # JSON Lines with context, question and answers
+samples: null # null is all
+metric: contains # contains, f1 or exact; the best answer counts
+new_tokens: 64
+chat_template: true

@@ -1,0 +1,7 @@
+_target_: rdkv.bench.likelihood.Wikitext
+tasks: [wikitext2] # any other name is read from data_dir/corpora/<name>.txt
+path: null # any text file, instead
+lengths: [2048] # of a window
+samples: 16 # windows, from the start of the text; null is all
+stride: null # null: windows do not overlap
+scored: 256 # a window's last tokens, which are predicted through the compressed rest

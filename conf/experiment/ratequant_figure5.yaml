@@ -1,0 +1,5 @@
+# @package _global_
+# Perplexity against bits.
+defaults:
+  - ratequant_table14
+  - _self_

@@ -1,0 +1,5 @@
+# @package _global_
+# The map of widths.
+defaults:
+  - ratequant_table10
+  - _self_

@@ -1,0 +1,5 @@
+# @package _global_
+# The maps of the keys' and the values' gradients.
+defaults:
+  - ratequant_table10
+  - _self_

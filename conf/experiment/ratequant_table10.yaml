@@ -1,0 +1,6 @@
+# @package _global_
+# The time of calibration and of allocation.
+defaults:
+  - override /model: qwen3_8b
+  - override /bench: calibration
+bits: 4

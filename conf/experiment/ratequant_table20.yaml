@@ -1,0 +1,9 @@
+# @package _global_
+# The bounds on a width.
+defaults:
+  - ratequant_table1
+  - _self_
+methods: [full, ratequant]
+bits: 4
+allocator: { bounded: false }
+vary: { allocator.widths: [[3, 4, 5], [3, 4, 5, 6], [2, 3, 4, 5, 6], [2, 3, 4, 5, 6, 7]] }

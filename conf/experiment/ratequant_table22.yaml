@@ -1,0 +1,5 @@
+# @package _global_
+# Widths by layer.
+defaults:
+  - ratequant_table10
+  - _self_

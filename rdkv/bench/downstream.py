@@ -1,0 +1,126 @@
+"""lm-eval's multiple-choice tasks. It gives the prompts and metrics; each choice is scored through the cache."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+
+from rdkv.bench import data
+from rdkv.bench.base import Cell, Job, Record, Setup, as_list, check_limits
+from rdkv.bench.cells import kept_shares, run_cells
+from rdkv.bench.likelihood import log_probabilities
+from rdkv.bench.prompts import encode, with_bos
+from rdkv.bench.scored import Scored
+from rdkv.errors import RdkvError, check_count
+from rdkv.runtime.generation import prefill
+
+
+class Choice(NamedTuple):
+    prefix: list[int]  # compressed: the context without its last token
+    rest: list[int]  # that token, then the choice
+
+
+def _choice(tokenizer: Any, context: str, continuation: str) -> Choice:
+    """Split as lm-eval does: white space at the context's end goes with the choice."""
+    head, whole = (encode(tokenizer, text) for text in (context.rstrip(), context + continuation))
+    start = with_bos(tokenizer, [])
+    start += [tokenizer.eos_token_id] * (2 - len(start + head))  # a prefix needs a token
+    return Choice((start + head)[:-1], (start + head)[-1:] + whole[len(head) :])
+
+
+def _load(name: str, data_dir: Path | None) -> list[Any]:
+    """A task, or the tasks of a group such as mmlu."""
+    from lm_eval.tasks import TaskManager
+
+    folder = Path(import_module("lm_eval.tasks").__path__[0])
+    near = [path for path in folder.iterdir() if path.is_dir() and name.startswith(path.name)]
+    # Indexing all of lm-eval's tasks takes ten seconds, and most live in a folder that starts their name.
+    managers = (TaskManager(include_path=near, include_defaults=everything) for everything in (False, True))
+    manager = next((manager for manager in managers if name in manager.all_tasks), None)
+    if manager is None:
+        raise RdkvError(f"lm-eval has no task {name!r}; `lm-eval ls tasks` lists them")
+    spec: Any = name
+    if data_dir:
+        files = {path.stem: str(path) for path in data.local_files(data_dir, f"{name}/*.jsonl")}
+        spec = {"task": name, "dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
+        spec |= {
+            f"{kind}_split": None
+            for kind, split in (("training", "train"), ("validation", "validation"))
+            if split not in files
+        }
+    with data.from_hub(name):
+        return list(manager.load([spec])["tasks"].values())
+
+
+@dataclass(frozen=True)
+class Downstream(Scored):
+    """conf/bench/downstream.yaml explains the settings."""
+
+    name = "downstream"
+    also = ("acc_norm",)
+    tasks: Any
+    samples: int | None
+    shots: dict[str, int]
+
+    def jobs(self, setup: Setup) -> list[Job]:
+        check_limits(samples=self.samples)
+        tokenizer, jobs = setup.load_tokenizer(), []
+        for name in map(str, as_list("bench.tasks", self.tasks)):
+            check_count(f"bench.shots.{name}", self.shots.get(name, 0), least=0)
+            questions = []
+            for task in _load(name, setup.data_dir):
+                if task.OUTPUT_TYPE != "multiple_choice":
+                    raise RdkvError(f"bench=downstream runs multiple-choice tasks, and {name} is not one")
+                task.set_config("num_fewshot", self.shots.get(name, 0))
+                task.set_fewshot_seed(setup.seed)
+                task.build_all_requests(limit=self.samples)
+                requests = defaultdict(list)
+                for request in task.instances:
+                    requests[request.doc_id].append(request)
+                questions += [
+                    (task, each[0].doc, [_choice(tokenizer, *one.args) for one in each]) for each in requests.values()
+                ]
+            everything = [choice for _, _, choices in questions for choice in choices]
+            setup.check_length(*_sizes(everything))
+            for number, (task, doc, choices) in enumerate(questions):
+                key = {"task": name, "length": setup.window, "sample": number}
+                jobs.append(Job(key, partial(_run, setup, task, doc, choices), data.fingerprint([doc, choices])))
+        return jobs
+
+    def summarize(self, records: pd.DataFrame) -> pd.DataFrame:
+        return super().summarize(records).assign(protocol="context compressed but for its last token")
+
+
+def _sizes(choices: Sequence[Choice]) -> tuple[int, int]:
+    """The longest sequence, and the shortest prefix."""
+    return max(len(prefix + rest) for prefix, rest in choices), min(len(prefix) for prefix, _ in choices)
+
+
+def _run(
+    setup: Setup, task: Any, doc: Record, choices: list[Choice], model: Any, cells: Sequence[Cell]
+) -> list[Record]:
+    def measure(cells: Sequence[Cell]) -> list[Record]:
+        totals = []
+        for prefix, sharing in groupby(choices, key=lambda choice: choice.prefix):
+            cache = setup.cache(cells)
+            prefill(model, torch.tensor([prefix]), cache)
+            for _, rest in sharing:
+                pieces = (logs[:, range(len(ids)), ids] for logs, ids in log_probabilities(model, rest, cache))
+                totals.append(torch.cat(list(pieces), 1).sum(1).tolist())
+                cache.crop(1 - len(rest))
+        records = []
+        for row, kept in zip(zip(*totals, strict=True), kept_shares(cache, len(prefix)), strict=True):
+            metrics = task.process_results(doc, [(total, False) for total in row])
+            record = {"score": float(metrics["acc"]), "prediction": row.index(max(row)), "log_likelihoods": row}
+            record |= {"acc_norm": 100 * float(metrics["acc_norm"])} if "acc_norm" in metrics else {}
+            records.append(record | {"kept": kept, "backend": cache.backend})
+        return records
+
+    return run_cells(measure, cells, setup, *_sizes(choices))
