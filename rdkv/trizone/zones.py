@@ -17,7 +17,7 @@ from rdkv.trizone.layout import TABLE_FIELDS, Packed
 
 BACKENDS = ("auto", "triton", "torch")
 TAIL_GRAIN = 64  # zone C grows by an eighth, and by at least this many tokens
-TOKENS_AT_ONCE = 512  # new tokens of all rows in one pass; bounds the scratch memory of a long turn
+TOKENS_AT_ONCE = 512  # new tokens in one launch; bounds the scratch memory of a long turn
 
 
 def resolve_backend(backend: str, device: torch.device) -> str:
@@ -162,7 +162,8 @@ class Zones:
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """Append keys and values [B, Q, H, D]; return causal attention for queries [B, Q, H * G, D]."""
         count = queries.shape[1]
-        if count > 1 and count > (at_once := max(1, TOKENS_AT_ONCE // len(self.rows))):
+        together = len(self.rows) if self.backend == "triton" else 1
+        if count > 1 and count > (at_once := max(1, TOKENS_AT_ONCE // together)):
             chunks = zip(*(x.split(at_once, dim=1) for x in (queries, keys, values)), strict=True)
             return torch.cat([self.attend(q, k, v, scale) for q, k, v in chunks], dim=1)
         if self.backend == "triton":

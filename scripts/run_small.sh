@@ -1,0 +1,24 @@
+#!/bin/sh
+# The SmolLM2-135M runs in results/, which take about two hours on one CPU core. Each resumes if stopped.
+# With names, only those: scripts/run_small.sh ruler niah
+set -eu
+wanted=" $* "
+run() {
+    name=$1
+    shift
+    case "$wanted" in "  " | *" $name "*) python run.py "$@" model=smollm2_135m out="results/$name" ;; esac
+}
+baselines=full,rdkv,snapkv,adakv,think,snap_zip,streaming_llm,hqekv
+longbench="budget_tokens=128 bench.samples=4 bench.lengths=2048 bench.new_tokens={gov_report:96,qmsum:96,multi_news:96}"
+set -f
+run ratequant_table3 experiment=ratequant_table3 bench.samples=16 bench.stride=null
+run ratequant_table17 experiment=ratequant_table17 bench.samples=16 bench.stride=null
+run ratequant_table5 experiment=ratequant_table5
+run ratequant_figure4 experiment=ratequant_figure4
+run rdkv_figure1 experiment=rdkv_figure1
+run rdkv_figure7 experiment=rdkv_figure7 bench.length=1024
+run ruler bench=ruler "methods=[$baselines]" budget=0.05 bench.lengths=2048 bench.samples=20 bench.new_tokens=64
+run rdkv_table1 experiment=rdkv_table1 $longbench accounting=stored
+run rdkv_table4 experiment=rdkv_table4 $longbench
+run niah bench=niah "methods=[full,rdkv,snapkv,adakv]" budget=0.05 bench.samples=2
+run fidelity bench=fidelity "methods=[$baselines]" "budgets=[0.025,0.05,0.1,0.2]" bench.samples=8
