@@ -3,7 +3,10 @@
 python scripts/bench_kernel.py --out results/kernel/summary.csv
 
 Llama-3.1-8B's heads, bfloat16. A timing is one CUDA graph over 32 layers' distinct memory, so that nothing
-is served from L2, divided by 32. Ours includes all three kernels: fold and append, attend, merge.
+is served from L2, divided by 32. Ours includes every kernel of the step, the merge too.
+
+Caches: `flat` is rdkv on noise, and `real` has the widths of a trained model, both at 2.5 %. A quantizer's name
+is that quantizer at a mean of 4 bits, with heads at 3 to 5.
 """
 
 import argparse
@@ -20,14 +23,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rdkv.compress import Allocation, Budget, LayerStates, Method, MinMax
-from rdkv.trizone.kernels.attention import attend
-from rdkv.trizone.layout import Packed, Stored
+from rdkv.compress import Allocation, Budget, LayerStates, Method, MinMax, Quantizer, allocate
+from rdkv.compress.quantizer import QUANTIZERS
+from rdkv.trizone.accounting import Stored
+from rdkv.trizone.kernels.launch import attend
 from rdkv.trizone.pack import pack
 from rdkv.trizone.zones import Row, Zones
 
 LAYERS, HEADS, GROUP, DIM = 32, 8, 4, 128
 REPLAYS, GENERATED = 20, 32  # zone C starts with GENERATED tokens, and each replay adds one
+HEAD_WIDTHS = (3, 3, 4, 4, 4, 4, 5, 5)
+QUANTIZED_AT = (32768, 8)  # length and batch
 MIXES = Path(__file__).parents[1] / "results/kernel/width_mixes.json"
 
 
@@ -60,18 +66,27 @@ def real_allocation(layer: int, length: int) -> Allocation:
         widths = torch.tensor(mixes["widths"]).repeat_interleave(torch.tensor(counts))
         return widths[torch.arange(size) * len(widths) // size][torch.randperm(size)]
 
-    sides = (("tokens", length), ("channels", DIM))
-    return Allocation(*(torch.stack([stretch(head[side], size) for head in heads]).cuda() for side, size in sides))
+    tokens = torch.stack([stretch(head["tokens"], length) for head in heads])
+    return Allocation(tokens.cuda(), torch.stack([stretch(head["channels"], DIM) for head in heads]).cuda())
 
 
-def packed_layers(mix: str, length: int, share: float) -> list[Packed]:
-    layers = []
-    for layer in range(LAYERS):
-        states = LayerStates(noise(HEADS * GROUP, 32, DIM), *noise(2, HEADS, length, DIM), DIM**-0.5)
-        real = mix == "real"
-        allocation = real_allocation(layer, length) if real else Method().allocate(states, Budget(share), Stored())
-        layers.append(pack(states, allocation, MinMax()))
-    return layers
+def mixed_layer(mix: str, layer: int, length: int) -> Row:
+    keys, values = noise(2, HEADS, length, DIM)
+    if mix == "real":
+        allocation = real_allocation(layer, length)
+    else:
+        states = LayerStates(noise(HEADS * GROUP, 32, DIM), keys, values, DIM**-0.5)
+        (allocation,) = allocate(Method(), states, Budget(json.loads(MIXES.read_text())["budget"]), Stored())
+    return Row.packed([pack(keys, values, allocation, MinMax())], keys.dtype)
+
+
+def uniform_layer(quantizer: Quantizer, length: int) -> Row:
+    keys, values = noise(2, HEADS, length, DIM)
+    widths = torch.tensor(HEAD_WIDTHS, device="cuda")[torch.rand(2, HEADS).argsort(1)][..., None]
+    body = torch.arange(length, device="cuda").expand(HEADS, -1) < length - quantizer.tail
+    segments = [Allocation(body * widths[0], widths[1].expand(-1, DIM), "uniform")]
+    segments += [Allocation(~body * 16, widths[1].expand(-1, DIM), "dense")] * bool(quantizer.tail)
+    return Row.packed([pack(keys, values, segment, quantizer) for segment in segments], keys.dtype)
 
 
 def time_ours(layers: list[list[Row]]) -> float:
@@ -80,15 +95,18 @@ def time_ours(layers: list[list[Row]]) -> float:
     for rows in layers:
         zones = Zones(rows, "triton")
         tails = torch.tensor(zones.tail_table(REPLAYS + 1), device="cuda")
-        calls.append(partial(attend, *step, zones.segments, tails, DIM**-0.5))
+        calls.append(partial(attend, *step, zones.segments, tails, zones.slots, DIM**-0.5))
     return microseconds(list(calls))
 
 
-def time_packed(layers: list[Packed], batch: int) -> float:
-    def row(packed: Packed) -> Row:
-        return Row((replace(packed, pool=packed.pool.clone()),), noise(2, HEADS, GENERATED, DIM), GENERATED)
+def time_packed(layers: list[Row], batch: int) -> tuple[float, float]:
+    """Bytes and microseconds of a layer."""
 
-    return time_ours([[row(packed) for _ in range(batch)] for packed in layers])
+    def copy(row: Row) -> Row:
+        return replace(row, tail=noise(2, HEADS, GENERATED, DIM), length=GENERATED).to(row.tail.device, copy=True)
+
+    size = statistics.mean(sum(packed.nbytes for packed in row.packs) for row in layers)
+    return batch * size, time_ours([[copy(row) for _ in range(batch)] for row in layers])
 
 
 def time_dense(length: int, batch: int) -> dict[str, float]:
@@ -115,9 +133,12 @@ def main() -> None:
     rows = []
     for length in args.lengths:
         for mix in ("flat", "real"):
-            layers = packed_layers(mix, length, json.loads(MIXES.read_text())["budget"])
-            size = statistics.mean(packed.nbytes for packed in layers)
-            rows += [(length, batch, mix, "rdkv", batch * size, time_packed(layers, batch)) for batch in args.batches]
+            layers = [mixed_layer(mix, layer, length) for layer in range(LAYERS)]
+            rows += [(length, batch, mix, "rdkv", *time_packed(layers, batch)) for batch in args.batches]
+        for quantizer in QUANTIZERS if length == QUANTIZED_AT[0] else ():
+            layers = [uniform_layer(quantizer, length) for _ in range(LAYERS)]
+            for batch in (1, QUANTIZED_AT[1]):
+                rows.append((length, batch, type(quantizer).__name__, "rdkv", *time_packed(layers, batch)))
         for batch in args.batches:
             if length * batch <= 2**20:
                 size = batch * 2 * HEADS * length * DIM * 2

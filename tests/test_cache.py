@@ -7,23 +7,16 @@ import weakref
 
 import pytest
 import torch
-from reference import DEVICE, dense_attention, relative_error, restored
+from oracle import CLOSE, oracle, run
+from reference import DEVICE, relative_error
 from tiny import left_padded, tiny_model, token_ids
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AttentionInterface
 
 import rdkv
 from rdkv import RdkvError, TriZoneCache
-from rdkv.compress import AttentionMass, Budget, Fixed, Greedy, LayerStates, Method, Weights, allocate
+from rdkv.compress import AttentionMass, Budget, Fixed, Greedy, Method, Weights
 from rdkv.runtime.compressor import Compressor
 from rdkv.runtime.forward import cache_argument
-from rdkv.trizone.accounting import Stored
-
-CLOSE = 2e-2 if DEVICE.type == "cuda" else 1e-4  # the kernel rounds its operands to 16 bits; mistakes give about 1
-
-
-def run(model, ids, cache, **options):
-    return model(ids, **{cache_argument(model): cache}, **options).logits
 
 
 def generate(model, ids, cache, **options):
@@ -32,25 +25,6 @@ def generate(model, ids, cache, **options):
 
 def cache_for(model, budget=0.2, **options):
     return TriZoneCache(model.config, budget=budget, **{"min_tokens": 0, "distortion": Fixed()} | options)
-
-
-def oracle(model, ids, prompt_length, share=0.2):
-    """Logits after the prompt, from one cacheless pass in which later tokens see the prompt as compressed."""
-
-    def attention(module, query, key, value, mask, scaling, **kwargs):
-        q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-        states = LayerStates(*(x[0, :, :prompt_length] for x in (query, key, value)), scaling)
-        held = restored(states, allocate(Method(distortion=Fixed()), states, Budget(share), Stored()))
-        nothing = [(keys[:0], values[:0]) for keys, values in held]
-        prompt = dense_attention(q[:prompt_length], nothing, k[:prompt_length], v[:prompt_length], scaling)
-        later = dense_attention(q[prompt_length:], held, k[prompt_length:], v[prompt_length:], scaling)
-        return torch.cat([prompt, later])[None].to(query.dtype), None
-
-    AttentionInterface.register("oracle", attention)
-    model.set_attn_implementation("oracle")
-    logits = model(ids, use_cache=False).logits[:, prompt_length:]
-    model.set_attn_implementation("rdkv")
-    return logits
 
 
 def held_bytes(root):

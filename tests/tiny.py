@@ -4,7 +4,8 @@ import torch
 from reference import DEVICE
 from transformers import AutoConfig, AutoModelForCausalLM
 
-import rdkv  # noqa: F401 (registers the attention function)
+from rdkv.compress.quantizer import QUANTIZERS
+from rdkv.runtime.calibration import measure_profile
 
 VOCABULARY = 128
 
@@ -30,3 +31,8 @@ def left_padded(prompts, pad=0):
     longest = max(prompt.shape[1] for prompt in prompts)
     ids = torch.cat([torch.nn.functional.pad(p, (longest - p.shape[1], 0), value=pad) for p in prompts])
     return ids, torch.stack([torch.arange(longest) >= longest - p.shape[1] for p in prompts]).to(ids)
+
+
+def tiny_profile(model):
+    ids = token_ids(64, rows=4, seed=9)
+    return measure_profile(model, ids, {}, 2, QUANTIZERS)

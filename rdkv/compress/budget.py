@@ -54,6 +54,8 @@ class Budget:
 class Accounting(Protocol):
     """The prices of one head's contents, in bits."""
 
+    def __hash__(self) -> int: ...
+
     def segment(self, grids: Grids, width: int, tokens: int, dim: int) -> int:
         """A uniform segment: keys and values that all have one width. Keys and values pay alike for a bit more."""
 

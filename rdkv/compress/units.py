@@ -121,9 +121,15 @@ class HeadUnits:
     def __init__(self, method: Method, accounting: Accounting, head_bits: int, length: int, dim: int) -> None:
         self.method, self.length, self.dim = method, length, dim
         grids, self.tail = method.quantizer.grids, min(method.quantizer.tail, length - 1)
-        exact = accounting.exact_tail(self.tail)
-        tail_bits = accounting.segment(grids, 16, exact, dim) if exact else 0
-        sizes = {width: accounting.segment(grids, width, length - exact, dim) + tail_bits for width in range(9)}
+
+        def size(width: int) -> int:
+            exact = accounting.exact_tail(self.tail)
+            tail_bits = accounting.segment(grids, 16, exact, dim) if exact else 0
+            return accounting.segment(grids, width, length - exact, dim) + tail_bits
+
+        while self.tail and size(method.widths[0]) > head_bits:  # a short prompt cannot afford all of the tail
+            self.tail //= 2
+        sizes = {width: size(width) for width in range(9)}
         self.least, self.code_bits = sizes[method.widths[0]], head_bits - sizes[0]
         self.widths = method.widths
         if method.allocator.bounded:

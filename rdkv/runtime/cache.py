@@ -105,7 +105,7 @@ class TriZoneCache(Cache):
             count = key_states.shape[-2]
             self.check_room(count)
             if count > 1 or not self.layers[0].seen:
-                _refuse_chunked_prefill()
+                _refuse_unmarked_prompts()
         return self.layers[layer_idx].update(key_states, value_states)
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -114,8 +114,7 @@ class TriZoneCache(Cache):
         if not -most <= tokens_to_remove <= 0:
             raise RdkvError(
                 f"crop({tokens_to_remove}) is not possible: pass -n to drop the last n tokens, where n is at most "
-                f"{most}; earlier tokens are compressed, padded or out of the window. For assisted decoding, call "
-                "rdkv.prefill first"
+                f"{most}; earlier tokens are compressed, padded or out of the window"
             )
         if tokens_to_remove:
             super().crop(int(tokens_to_remove))
@@ -180,13 +179,15 @@ class TriZoneCache(Cache):
         return f"TriZoneCache({shape}, nbytes={self.nbytes:,} ({zones}), backend={self.backend!r})"
 
 
-def _refuse_chunked_prefill() -> None:
-    """`generate` does not tell a cache where the prompt ends, so its first chunk alone would be compressed.
+def _refuse_unmarked_prompts() -> None:
+    """`generate` does not tell a cache where the prompt ends, so a first chunk, or a draft, would be compressed.
 
-    Nor does it pass its settings on, so they are read from its frame.
+    Nor does it pass its settings on, so they are read from its frames.
     """
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_prefill":
-        frame = frame.f_back
-    if frame and getattr(frame.f_locals.get("generation_config"), "prefill_chunk_size", None):
-        raise RdkvError("TriZoneCache does not support prefill_chunk_size; for a low peak of memory, use rdkv.generate")
+    while frame := frame and frame.f_back:
+        name = frame.f_code.co_name
+        if name == "_assisted_decoding":
+            raise RdkvError("TriZoneCache does not support generate's assisted decoding or prompt lookup")
+        if name == "_prefill" and getattr(frame.f_locals.get("generation_config"), "prefill_chunk_size", None):
+            raise RdkvError("TriZoneCache does not support prefill_chunk_size; for a low peak, use rdkv.generate")

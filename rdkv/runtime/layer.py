@@ -80,8 +80,8 @@ class TriZoneLayer(HandleLayer):
             output = torch.zeros_like(queries)
             for row, real in enumerate(padding.real):
                 if len(real):
-                    turn = (x[row, real.to(x.device)][None] for x in (queries, keys, values))
-                    output[row, real.to(output.device)] = zones.select([row]).attend(*turn, scale)[0]
+                    q, k, v = (x[row, real.to(x.device)][None] for x in (queries, keys, values))
+                    output[row, real.to(output.device)] = zones.select([row]).attend(q, k, v, scale)[0]
             zones.advance(0)
             self.fixed = self.seen + queries.shape[1]
         self.seen += queries.shape[1]

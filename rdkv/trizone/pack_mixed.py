@@ -52,10 +52,12 @@ def _write(
     exact = slots(order, coded_tokens, tokens, most_exact)
     widths = allocation.tokens.gather(1, coded)
     is_coded = torch.arange(coded.shape[1], device=order.device) < coded_tokens
-    padded = Sections(
-        *_key_sections(rows_at(keys, kept), allocation.channels, largest.key_rows, quantizer),
-        *_value_sections(rows_at(values, coded), widths * is_coded, largest, quantizer),
-        rows_at(values, exact).to(half),
+    padded = Sections._make(
+        [
+            *_key_sections(rows_at(keys, kept), allocation.channels, largest.key_rows, quantizer),
+            *_value_sections(rows_at(values, coded), widths * is_coded, largest, quantizer),
+            rows_at(values, exact).to(half),
+        ]
     )
     shapes = zip(*(extent.shapes(dim) for extent in extents), strict=True)
     cut = [_cut(section.view(torch.int16), by_head) for section, by_head in zip(padded, shapes, strict=True)]

@@ -40,7 +40,7 @@ def _attend_head(
         visible = F.pad(visible, (len(all_values) - len(values), 0), value=True)
     if len(queries) > FEW_QUERIES:
         all_keys = torch.cat([pack.keys(head) for pack in packs] + [keys])
-        batched = (x[None, None] for x in (queries, all_keys, all_values))
-        return F.scaled_dot_product_attention(*batched, attn_mask=visible, scale=1.0)[0, 0]
+        q, k, v = (x[None, None] for x in (queries, all_keys, all_values))
+        return F.scaled_dot_product_attention(q, k, v, visible, scale=1.0)[0, 0]
     logits = torch.cat([pack.logits(head, queries) for pack in packs] + [queries @ keys.T], 1)
     return (logits if visible is None else logits.where(visible, -torch.inf)).softmax(1) @ all_values

@@ -89,7 +89,7 @@ def _to_device(numbers: list[Any], device: torch.device) -> Tensor:
 
 def _slots(rows: Sequence[Row]) -> tuple[Hashable, ...]:
     """The kind of each slot of the table: mixed segments, dense ones, then each pair of grids."""
-    most: Counter[Hashable] = Counter(mixed=0, dense=0)
+    most: Counter[Hashable] = Counter({"mixed": 0, "dense": 0})
     for row in rows:
         for kind, count in Counter(pack.kind for pack in row.packs).items():
             most[kind] = max(most[kind], count)

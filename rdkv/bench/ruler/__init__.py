@@ -76,7 +76,7 @@ class Ruler(Answering):
             task = next((name.lower() for name in (file.stem, file.parent.name) if name.lower() in TASKS), None)
             if task is None and file == path and len(tasks) == 1:
                 task = tasks[0]
-            if task in tasks:
+            if task is not None and task in tasks:
                 records = read_jsonl(file, {"input": str, "outputs": list, "length": int}, self.samples)
                 length = _nominal_length(file, max(record["length"] for record in records))
                 if (length, task) in found:
