@@ -91,11 +91,11 @@ def uniform_layer(quantizer: Quantizer, length: int) -> Row:
 
 def time_ours(layers: list[list[Row]]) -> float:
     batch, calls = len(layers[0]), []
-    step = (noise(batch, 1, HEADS * GROUP, DIM), *noise(2, batch, 1, HEADS, DIM))
+    queries, (keys, values) = noise(batch, 1, HEADS * GROUP, DIM), noise(2, batch, 1, HEADS, DIM)
     for rows in layers:
         zones = Zones(rows, "triton")
         tails = torch.tensor(zones.tail_table(REPLAYS + 1), device="cuda")
-        calls.append(partial(attend, *step, zones.segments, tails, zones.slots, DIM**-0.5))
+        calls.append(partial(attend, queries, keys, values, zones.segments, tails, zones.slots, DIM**-0.5))
     return microseconds(list(calls))
 
 

@@ -78,8 +78,8 @@ class Latency(Benchmark):
         def attempt(batch: int | None, measure: Callable[[], Record]) -> None:
             gc.collect()
             try:
-                record: Record = measure() | {"error": None}
-                record["tokens_per_s"] = 1e3 * record.get("batch", batch) / record["tpot_ms"]
+                record: Record = {"batch": batch, **measure(), "error": None}
+                record["tokens_per_s"] = 1e3 * record["batch"] / record["tpot_ms"]
                 record["peak_gib"] = torch.cuda.max_memory_allocated() / GIB if ids.is_cuda else None
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):

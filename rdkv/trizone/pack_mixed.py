@@ -52,7 +52,7 @@ def _write(
     exact = slots(order, coded_tokens, tokens, most_exact)
     widths = allocation.tokens.gather(1, coded)
     is_coded = torch.arange(coded.shape[1], device=order.device) < coded_tokens
-    padded = Sections._make(
+    padded: Sections[Tensor] = Sections._make(
         [
             *_key_sections(rows_at(keys, kept), allocation.channels, largest.key_rows, quantizer),
             *_value_sections(rows_at(values, coded), widths * is_coded, largest, quantizer),

@@ -69,8 +69,10 @@ def load_codes(words, width, groups, first, j, c, channels, D: tl.constexpr, PLA
 
 @triton.constexpr_function
 def _step_ptx(shift, mask):
-    field = f"shr.u32 t, $1, {shift}; lop3.b32 t, t, {mask * 0x10001}, 0x64006400, 0xEA;"
-    return f"{{ .reg .b32 t; {field} sub.f16x2 $0, t, $2; }}"
+    """A byte's high nibble stays where it is, as 1024 + 16 code, so that it shares the low nibble's shift."""
+    field = f"shr.u32 t, $1, {shift // 8 * 8}; lop3.b32 t, t, {(mask << shift % 8) * 0x10001}, 0x64006400, 0xEA;"
+    unit = 0x2C002C00 if shift % 8 else 0x3C003C00
+    return f"{{ .reg .b32 t, u; {field} mov.b32 u, {unit}; fma.rn.f16x2 $0, t, u, $2; }}"
 
 
 @triton.constexpr_function
@@ -97,9 +99,10 @@ def levels(woven, width, codebooks, FIELD: tl.constexpr, PLANES: tl.constexpr, L
                 _lookup_ptx(SHIFT, MASK), "=r,r,l,l", [words, codebook.to(tl.int64)], tl.float16, True, 2
             )
     else:
-        zero = (1024 + ((1 << (width - 1)) - 1) * (LEVELS == "symmetric")).to(tl.float16)
+        zero = ((1 << (width - 1)) - 1) * (LEVELS == "symmetric")
         if INTERPRETED:
-            x = (((words >> SHIFT) & MASK) | 0x6400).to(tl.uint16).to(tl.float16, bitcast=True) - zero
+            x = (((words >> SHIFT) & MASK).to(tl.int32) - zero).to(tl.float16)
         else:
-            x = tl.inline_asm_elementwise(_step_ptx(SHIFT, MASK), "=r,r,r", [words, zero], tl.float16, True, 2)
+            origin = (-zero - (1024 >> SHIFT % 8)).to(tl.float16)
+            x = tl.inline_asm_elementwise(_step_ptx(SHIFT, MASK), "=r,r,r", [words, origin], tl.float16, True, 2)
     return x
