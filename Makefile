@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+RESULTS ?= results
+
+.PHONY: run test test-newest test-both lint plots
 
 run: $(VENV)/installed ## SmolLM2-135M on the RULER tasks that need no corpus, beside the full cache
 	$(BIN)/python run.py methods=[full,rdkv] budget=0.1 bench.lengths=2048 bench.samples=2 bench.new_tokens=48 \
@@ -10,6 +12,17 @@ run: $(VENV)/installed ## SmolLM2-135M on the RULER tasks that need no corpus, b
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -rs -n auto --maxprocesses 8
+
+test-newest: ## the same tests on the newest transformers, in an environment of its own
+	$(PYTHON) -m venv .venv-newest
+	grep -v '^transformers' constraints.txt > .venv-newest/constraints.txt
+	.venv-newest/bin/python -m pip install -q -U -c .venv-newest/constraints.txt -e '.[dev]' transformers
+	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest -q -rs -n auto --maxprocesses 8
+
+test-both: test test-newest
+
+plots: $(VENV)/installed
+	$(BIN)/python -m rdkv.report "$(RESULTS)"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -22,14 +22,26 @@ def constant(numbers: tuple[Any, ...], device: torch.device, dtype: torch.dtype 
         return torch.tensor(numbers, dtype=dtype, device=device)
 
 
-def fetch(tensor: Tensor) -> Callable[[], Any]:
-    """Start copying a tensor to the host. The returned function waits for that copy alone and gives a list."""
-    copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
-    arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+@cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
 
-    def result() -> Any:
-        if arrived:
-            arrived.synchronize()
-        return copy.tolist()
+
+def fetch(compute: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """Compute a small tensor and copy it to the host, beside the device's other work.
+
+    The returned function waits for that alone. It holds `compute`, and so keeps the inputs from being reused.
+    """
+    if device.type != "cuda":
+        return compute().cpu
+    stream = _side_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        pending: list[Any] = [compute().to("cpu", non_blocking=True), stream.record_event(), compute]
+
+    def result() -> Tensor:
+        pending[1].synchronize()
+        del pending[2:]
+        return pending[0]
 
     return result

@@ -14,6 +14,7 @@ from rouge import Rouge
 
 from rdkv.bench import data
 from rdkv.bench.answering import Sample
+from rdkv.bench.longbench_tasks import CATEGORIES, CHINESE, CODE, FEW_SHOT, TASKS
 from rdkv.bench.metrics import chinese_text, english_f1, f1
 from rdkv.bench.prompts import Prompt, fill
 from rdkv.bench.suite import Suite
@@ -21,18 +22,6 @@ from rdkv.errors import RdkvError, check_choice, needs_extra
 from rdkv.files import read_json
 
 UPSTREAM = "THUDM/LongBench", "2e00731f8d0bff23dc4325161044d0ed8af94c1e"
-FEW_SHOT = ("trec", "triviaqa", "samsum", "lsht")  # only their first line is scored
-CODE = ("lcc", "repobench-p")
-CHINESE = ("multifieldqa_zh", "dureader", "vcsum", "lsht", "passage_retrieval_zh")
-CATEGORIES = {
-    "single-document QA": ("narrativeqa", "qasper", "multifieldqa_en", "multifieldqa_zh"),
-    "multi-document QA": ("hotpotqa", "2wikimqa", "musique", "dureader"),
-    "summaries": ("gov_report", "qmsum", "multi_news", "vcsum"),
-    "few-shot": FEW_SHOT,
-    "synthetic": ("passage_count", "passage_retrieval_en", "passage_retrieval_zh"),
-    "code": CODE,
-}
-TASKS = [task for tasks in CATEGORIES.values() for task in tasks]
 
 
 def _chinese_words(text: str) -> list[str]:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +15,7 @@ from transformers.generation import BaseStreamer
 
 from rdkv.bench.base import Record
 from rdkv.compress import LayerStates, Plan
+from rdkv.compress.states import value_peak
 from rdkv.runtime.cache import TriZoneCache
 from rdkv.runtime.compressor import Compressor, Finish
 from rdkv.runtime.decoder import decoder_for
@@ -71,25 +71,39 @@ class TimedCompressor(Compressor):
     def begin(self, states: LayerStates, plan: Plan | None, window: int) -> Finish:
         if plan is None or states.layer not in plan.layers:
             return super().begin(states, plan, window)
-        method, timed = plan.method, partial(self._timed, states.keys.is_cuda)
-        timed("weighting_ms", lambda: states.measure(method.weighting))
-        timed("distortion_ms", lambda: states.measure(method.distortion, method.quantizer, method.widths))
-        ready = timed("allocation_ms", lambda: plan.add(states))
-        finish = timed("packing_ms", lambda: self.begin_packing(states, ready, window))
-        return lambda: iter(timed("packing_ms", lambda: list(finish())))
+        method, ended = plan.method, self._start(states)
+        states.measure(value_peak)
+        states.measure(method.weighting)
+        ended("weighting_ms")
+        states.measure(method.distortion, method.quantizer, method.widths)
+        ended("distortion_ms")
+        ready = plan.add(states)
+        ended("allocation_ms")
+        finish = self.begin_packing(states, ready, window)
+        ended("packing_ms")
 
-    def _timed(self, on_gpu: bool, stage: str, work: Callable[[], T]) -> T:
-        if on_gpu:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            result = work()
-            end.record()
-            self.spans.append((stage, lambda: start.elapsed_time(end)))
-        else:
-            began, result = time.perf_counter(), work()
-            elapsed = 1e3 * (time.perf_counter() - began)
-            self.spans.append((stage, lambda: elapsed))
-        return result
+        def timed_finish() -> Iterator[Any]:
+            ended, rows = self._start(states), list(finish())
+            ended("packing_ms")
+            return iter(rows)
+
+        return timed_finish
+
+    def _start(self, states: LayerStates) -> Callable[[str], None]:
+        """The returned function counts the time since its last call, or since now, to a stage."""
+        on_gpu = states.keys.is_cuda
+
+        def mark() -> Any:
+            return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)) if on_gpu else now()
+
+        marks = [mark()]
+
+        def ended(stage: str) -> None:
+            marks.append(mark())
+            start, end = marks[-2:]
+            self.spans.append((stage, lambda: start.elapsed_time(end) if on_gpu else end - start))
+
+        return ended
 
 
 def time_prefill(

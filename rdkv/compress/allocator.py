@@ -7,7 +7,7 @@ that they remove for each bit, in one stable sort: equal steps go to the earlier
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from rdkv.errors import RdkvError, check_choice, check_range
 WIDTHS = (0, 2, 3, 4, 5, 6, 7, 8, 16)
 UNITS = ("token_channel", "token", "head", "layer")
 SCOPES = ("head", "layer", "model")
+SHORT_ROW = 1024
 
 
 def step_gains(distortion: Tensor, rates: Tensor) -> Tensor:
@@ -39,21 +40,29 @@ def _spanning_chords(steps: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return (a <= i) & (i <= b), torch.where(a <= i, -torch.inf, torch.inf)
 
 
+@lru_cache(maxsize=4)
+def _steps(distortion: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:
+    """Gains and costs. Tensors hash by identity, and several layers in a row share one curve."""
+    return step_gains(distortion, rates), rates.diff()
+
+
 def _rank_steps(weights: Tensor, distortion: Tensor, rates: Tensor, budget: Tensor) -> tuple[Tensor, ...]:
     """The order of the steps [G, N * (W - 1)], their costs [G, N, W - 1] and the bits left for them [G, 1]."""
+    gains, costs = _steps(distortion, rates)
     # Units of weight 0 still climb together, rather than one of them taking every step first.
-    gains = weights.clamp(min=1e-28)[..., None] * step_gains(distortion, rates)
+    gains = weights.clamp(min=1e-28)[..., None] * gains
     order = gains.flatten(1).argsort(dim=-1, descending=True, stable=True)
-    floor = rates[..., 0].expand_as(weights).sum(-1, keepdim=True)
-    return order, rates.diff().expand_as(gains), budget[:, None] - floor
+    return order, costs.expand_as(gains), budget[:, None].sub(rates[0], alpha=weights.shape[1])
 
 
 def _affordable(order: Tensor, costs: Tensor, left: Tensor) -> Tensor:
     """Mark the longest run of steps, in `order`, whose costs fit."""
     ordered = costs.flatten(1).gather(1, order)
-    # One scan over all budgets, less each one's start: PyTorch scans a few long rows ten times slower.
-    spent = ordered.flatten().cumsum(0).view_as(ordered)
-    fits = spent <= left + (spent[:, :1] - ordered[:, :1])
+    if ordered.shape[1] <= SHORT_ROW:
+        fits = ordered.cumsum(1) <= left
+    else:  # one scan over all budgets, less each one's start: PyTorch scans a few long rows ten times slower
+        spent = ordered.flatten().cumsum(0).view_as(ordered)
+        fits = spent <= left + (spent[:, :1] - ordered[:, :1])
     return torch.empty_like(fits).scatter_(1, order, fits).view(costs.shape)
 
 
@@ -89,8 +98,8 @@ class Allocator(ABC):
     def __call__(self, weights: Tensor, distortion: Tensor, rates: Tensor, budget: Tensor) -> Tensor:
         """Indices into the widths, [G, N], for G separate budgets [G] over N units with weights [G, N].
 
-        `distortion` and the rising whole-number `rates` broadcast to [G, N, W]. The budget must cover
-        every unit's first width.
+        `distortion` broadcasts to [G, N, W], and `rates` [W] are rising whole numbers; neither is ever changed in
+        place. The budget covers every unit's first width.
         """
 
 

@@ -47,11 +47,11 @@ class LayerStates:
 
 def value_peak(states: LayerStates) -> Callable[[], float]:
     """Start finding the largest |value|. The returned function gives it, and refuses NaN and infinity."""
-    layer = states.layer
-    extremes = fetch(torch.stack([end for x in (states.keys, states.values) for end in x.transpose(0, 1).aminmax()]))
+    layer, sides = states.layer, (states.keys, states.values)
+    extremes = fetch(lambda: torch.stack([end for x in sides for end in x.transpose(0, 1).aminmax()]), sides[0].device)
 
     def result() -> float:
-        ends = extremes()
+        ends = extremes().tolist()
         if not all(map(math.isfinite, ends)):
             raise RdkvError(
                 f"layer {layer} has NaN or infinite keys or values; if the model is in float16, use bfloat16"

@@ -30,7 +30,13 @@ class Allocation(NamedTuple):
 
 def ends_first(x: Tensor) -> Tensor:
     """The first tokens, then the rest from newest to oldest, which is how ties fall. Its own inverse."""
-    return torch.cat([x[:, :SINK_TOKENS], x[:, SINK_TOKENS:].flip(1)], dim=1)
+    return x.index_select(1, _tie_order(x.shape[1], x.device))
+
+
+@lru_cache(maxsize=4)
+def _tie_order(length: int, device: torch.device) -> Tensor:
+    tokens = torch.arange(length, device=device)
+    return torch.cat([tokens[:SINK_TOKENS], tokens[SINK_TOKENS:].flip(0)])
 
 
 @lru_cache(maxsize=256)

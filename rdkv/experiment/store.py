@@ -13,25 +13,15 @@ from filelock import FileLock, Timeout
 
 from rdkv.bench.base import Job, Record
 from rdkv.errors import RdkvError
-from rdkv.files import read_text, write_atomically
+from rdkv.experiment.formats import FORMAT_VERSION, read_config
+from rdkv.files import write_atomically
 
-FORMAT_VERSION = 1
 MERGE_WAIT_S = 120  # for another shard that is merging
 NOT_SETTINGS = ("format_version", "environment")
 
 
 def job_id(key: Record) -> str:
     return "/".join(map(str, key.values()))
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    try:
-        config = yaml.safe_load(read_text(folder / "config.yaml"))
-    except yaml.YAMLError:
-        config = None
-    if not isinstance(config, dict) or config.get("format_version") != FORMAT_VERSION:
-        raise RdkvError(f"{folder} is not a run that this rdkv can read (format {FORMAT_VERSION}); choose another out=")
-    return config
 
 
 def read_records(path: Path) -> tuple[list[Record], int]:

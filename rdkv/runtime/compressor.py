@@ -60,6 +60,7 @@ class Compressor:
 
     def begin(self, states: LayerStates, plan: Plan | None, window: int) -> Finish:
         """Allocate now; the returned function packs."""
+        states.measure(value_peak)  # first, so that it runs beside the allocation
         return self.begin_packing(states, plan.add(states) if plan and states.layer in plan.layers else None, window)
 
     def begin_packing(self, states: LayerStates, ready: Iterable[Planned] | None, window: int) -> Finish:

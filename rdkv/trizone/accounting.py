@@ -41,7 +41,7 @@ class Stored:
         prices = constant(((0, dim + 2 * GROUP, dim, dim, dim), (dim, -dim, 0, 0, 0)), counts.device, torch.long)
         tokens, value_words = counts[:, 0], torch.addcmul(groups(counts) * prices[0], counts, prices[1]).sum(-1)
         rows = (head_bits - self._fixed(dim) - 16 * value_words) // self._key_row(tokens)
-        return rows // ALIGN * ALIGN * 2
+        return rows // ALIGN * (ALIGN * 2)
 
     def _fixed(self, dim: int) -> int:
         return 64 * TABLE_FIELDS + 16 * dim

@@ -49,10 +49,12 @@ def from_words(words: Tensor) -> Tensor:
     return (words[:, None] >> constant(SHIFTS, words.device, torch.int16)).bitwise_and_(3).flatten(0, 1)
 
 
-def slots(order: Tensor, start: Tensor | int, tokens: Tensor, count: int) -> Tensor:
+def slots(order: Tensor, tokens: Tensor, count: int, start: Tensor | None = None) -> Tensor:
     """`count` of each head's positions in `order`. Slots past its `tokens` repeat the last, so no range changes."""
-    slot = torch.arange(count, device=order.device) + start
-    return order.gather(1, slot.minimum((tokens[:, None] - 1).clamp(min=0)))
+    if not count:
+        return order[:, :0]
+    slot = torch.arange(count, device=order.device)
+    return order.gather(1, (slot if start is None else slot + start).minimum((tokens[:, None] - 1).clamp(min=0)))
 
 
 def rows_at(x: Tensor, positions: Tensor) -> Tensor:

@@ -105,5 +105,5 @@ def storage_rank(token_widths: Tensor) -> Tensor:
 
 def count_tokens(token_widths: Tensor) -> Tensor:
     """[H, 1 + VALUE_PLANES]: the tokens kept, and those in each value plane."""
-    least = constant(((1,), (2,), (4,), (6,), (8,)), token_widths.device, torch.uint8)
-    return (storage_rank(token_widths)[:, None] >= least).sum(-1)
+    counted = tuple((width > 0, *(2 * plane < width < 16 for plane in range(VALUE_PLANES))) for width in range(17))
+    return constant(counted, token_widths.device, torch.int32).T[:, token_widths].sum(-1, dtype=torch.int32).T

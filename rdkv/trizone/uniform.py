@@ -95,7 +95,7 @@ def _members_first(allocation: Allocation, multiple: int) -> tuple[Tensor, list[
     members = allocation.tokens > 0
     counts, order = members.sum(1), (~members).to(torch.uint8).argsort(dim=1, stable=True)
     tokens = counts.tolist()
-    return slots(order, 0, counts, multiple * max(1, -(-max(tokens) // multiple))), tokens
+    return slots(order, counts, multiple * max(1, -(-max(tokens) // multiple))), tokens
 
 
 def _planes(codes: Tensor, widths: list[int], tokens: list[int]) -> list[list[Tensor]]:

@@ -169,6 +169,7 @@ def merge_kernel(
     logs = tl.load(scratch + totals + slot, s < splits, other=EMPTY)
     outputs = tl.load(scratch + parts + slot[:, None] * BD + d[None, :], (s < splits)[:, None], other=0.0)
     shares = tl.exp2(logs - tl.max(logs))
+    outputs = tl.where((logs != EMPTY)[:, None], outputs, 0.0)  # an unused split has written no output
     tl.store(output + query * D + d, tl.sum(outputs * shares[:, None], 0) / tl.sum(shares), d < D)
     if query % (Q * H * G) == 0 and part == 0:
         tl.atomic_add(tails + TAIL_FIELDS * (query // (Q * H * G)) + 2, Q.to(tl.int64), sem="relaxed")

@@ -1,5 +1,6 @@
 """The launches of one attention step."""
 
+import math
 from collections.abc import Hashable
 from functools import lru_cache
 
@@ -19,9 +20,8 @@ TILE_GROUPS = 16
 TILE_ROWS = 32
 TAIL_TOKENS = 16
 PROGRAMS_PER_SM = 8
-MOST_REGISTERS = None
 UNIFORM_PROGRAMS_PER_SM = 8
-UNIFORM_REGISTERS = None
+SPLIT_ROOM = 1.4  # the most splits that a head of wide codes may take, over the mean
 MOST_SPLITS = 256
 MERGE_ELEMENTS = 8192
 
@@ -41,7 +41,8 @@ def plan(
 
     main_splits = splits_for(PROGRAMS_PER_SM if mixed or not uniform else PROGRAMS_PER_SM // 4)
     slot_splits = max(1, splits_for(UNIFORM_PROGRAMS_PER_SM) // max(1, uniform))
-    splits = main_splits + uniform * slot_splits
+    room = math.ceil(SPLIT_ROOM * slot_splits)
+    splits = main_splits + uniform * room
     parts = tokens * query_heads * len(slots) * (KEY_PLANES * width // 2 + FOLDED_EXTRA.value)
     totals = parts + tokens * query_heads * splits * width
     half, columns = tl.float16 if dtype == torch.float16 else tl.bfloat16, max(8, next_power_of_2(group))
@@ -54,7 +55,7 @@ def plan(
         launch(fold_kernel, (group * bool(mixed) + 1, heads, tokens), mixed),
         launch(
             attend_kernel, (main_splits, heads, tokens), mixed, dense, TILE_GROUPS, TILE_ROWS, TAIL_TOKENS,
-            num_warps=1, num_stages=2, maxnreg=MOST_REGISTERS,
+            num_warps=1, num_stages=2,
         ),
     ]  # fmt: skip
     for grids in dict.fromkeys(slots[mixed + dense :]):
@@ -64,10 +65,10 @@ def plan(
         launches += [
             launch(turn_kernel, (group, heads, tokens), key_turn, first),
             launch(
-                uniform_kernel, (slot_splits, heads * slots.count(grids), tokens), value_turn, codebooks(device),
-                first, main_splits + (first - mixed - dense) * slot_splits,
+                uniform_kernel, (slot_splits * heads, slots.count(grids), tokens), value_turn, codebooks(device),
+                first, main_splits + (first - mixed - dense) * room, room,
                 keys.axis == "channel", keys.levels, keys.group, values.levels, values.group, values.balanced,
-                num_warps=1, num_stages=1, maxnreg=UNIFORM_REGISTERS,
+                num_warps=1, num_stages=1,
             ),
         ]  # fmt: skip
     padded_splits = next_power_of_2(splits)

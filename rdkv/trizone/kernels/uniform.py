@@ -10,7 +10,7 @@ import triton.language as tl
 from rdkv.compress import quantizer
 from rdkv.kernel_tools import LOG2_E, dot, prefetch, start_next_kernel, wait_for_inputs
 from rdkv.trizone.kernels.attention import EMPTY, TABLE_FIELDS, folded_query, store_total
-from rdkv.trizone.kernels.codes import levels, load_codes
+from rdkv.trizone.kernels.codes import as_loaded, level_table, levels, load_codes, plane_masks
 from rdkv.trizone.kernels.mixed import FOLDED_PEAK, as_words, read_entry, split_pair
 
 BLOCK = tl.constexpr(quantizer.BLOCK)
@@ -41,6 +41,34 @@ def turn_kernel(
 
 
 @triton.jit
+def _work(entry, LEVELS: tl.constexpr):
+    """A segment's tokens times the rough cost of its two widths."""
+    cost = 0.0
+    for side in tl.static_range(2):
+        width = tl.load(entry + 2 + side)
+        cost += tl.where(width <= 4, 1.0, tl.where(width <= 6, 1.2, 2.5 if LEVELS == "gaussian" else 1.3))
+    return cost * tl.load(entry + 1).to(tl.float32)
+
+
+@triton.jit
+def _assignment(entries, H: tl.constexpr, LEVELS: tl.constexpr):
+    """This program's head, its split, and that head's number of splits.
+
+    A row's heads share its programs by their work, so that all of them end together. This is done in scalars, so
+    that the compiler knows that all lanes loop alike.
+    """
+    total, program, spare = 1e-9, tl.program_id(0), tl.num_programs(0) - H
+    for h in range(H):
+        total += _work(entries + h * TABLE_FIELDS, LEVELS)
+    done, head, start, end = 0.0, 0, 0, 0
+    for h in range(H):
+        done += _work(entries + h * TABLE_FIELDS, LEVELS)
+        if end <= program:
+            head, start, end = h, end, h + 1 + tl.where(h == H - 1, spare, (done / total * spare + 0.5).to(tl.int32))
+    return head, program - start, end - start
+
+
+@triton.jit
 def _word_rows(width, groups):
     return width // 2 * groups + width % 2 * tl.cdiv(groups, 2)
 
@@ -62,9 +90,11 @@ def _key_products(
     """levels . folded queries for each field, 8 of [GROUPS, BG], and offsets . queries."""
     products, bias = (tl.zeros([GROUPS, BG], tl.float32),) * 8, tl.zeros([GROUPS, BG], tl.float32)
     j, c = tl.arange(0, GROUPS), tl.arange(0, BLOCK)
+    masks, table = plane_masks(words, width, j[:, None]), level_table(words, width, codebooks, PLANES, LEVELS)
+    step_unit = as_loaded(tl.full([1, 1], step_unit, tl.float32), words, width)
     for start in tl.range(0, D, BLOCK, num_stages=STAGES):
         channels = BLOCK if D // BLOCK * BLOCK == D else D - start
-        woven = load_codes(words + start, width, groups, first, j[:, None], c[None, :], channels, D, PLANES)
+        woven = load_codes(words + start, width, groups, first, j[:, None], c[None, :], channels, masks, D, PLANES)
         queries = tl.load(folded[None, :] + start + c[:, None])
         if BY_CHANNEL:
             token_group = (first + j) // (KEY_GROUP // 8) if KEY_GROUP else j * 0
@@ -78,25 +108,31 @@ def _key_products(
                 bias = dot(tl.load(offsets + at, inside, other=0.0).to(exact.dtype), exact, bias)
         summed = ()
         for f in tl.static_range(8):
-            x = levels(woven, width, codebooks, f, PLANES, LEVELS)
+            x = levels(woven, table, f, PLANES, LEVELS)
             summed += (dot(x * step if BY_CHANNEL else x, queries, products[f]),)
         products = summed
     return products, bias
 
 
 @triton.jit
-def _fold_scales(p, scales, height, step_unit, BG: tl.constexpr, HALF: tl.constexpr, LEVELS: tl.constexpr):
+def _token_scales(scales, height, COUNT: tl.constexpr, HALF: tl.constexpr):
+    """The COUNT 16-bit numbers that each of `height` groups has: COUNT of [GROUPS] in float32, loaded four at once."""
+    j, numbers = tl.arange(0, GROUPS), ()
+    for k in tl.static_range(COUNT // 4):
+        four = tl.load(scales.to(tl.pointer_type(tl.uint64)) + (COUNT // 4 * j + k), j < height, other=0)
+        numbers += split_pair(four.to(tl.uint32), HALF) + split_pair((four >> 32).to(tl.uint32), HALF)
+    return numbers
+
+
+@triton.jit
+def _fold_scales(p, scales, height, BG: tl.constexpr, HALF: tl.constexpr, LEVELS: tl.constexpr):
     """For each field, probabilities times steps in float16; and the sum of probabilities times offsets, [BG]."""
-    j, weights, offsets = tl.arange(0, GROUPS), (), tl.zeros([GROUPS, BG], tl.float32)
+    EACH: tl.constexpr = 2 if LEVELS == "min_max" else 1
+    numbers, weights, offsets = _token_scales(scales, height, 8 * EACH, HALF), (), tl.zeros([GROUPS, BG], tl.float32)
     for f in tl.static_range(8):
         if LEVELS == "min_max":
-            step, offset = split_pair(
-                tl.load(scales.to(tl.pointer_type(tl.uint32)) + (8 * j + f), j < height, other=0), HALF
-            )
-            offsets += p[f] * offset[:, None]
-        else:
-            step = tl.load(scales + (8 * j + f), j < height, other=0.0).to(tl.float32)
-        weights += ((p[f] * (step * step_unit)[:, None]).to(tl.float16),)
+            offsets += p[f] * numbers[2 * f + 1][:, None]
+        weights += ((p[f] * numbers[EACH * f][:, None]).to(tl.float16),)
     return weights, tl.sum(offsets, 0) if LEVELS == "min_max" else tl.zeros([BG], tl.float32)
 
 
@@ -106,40 +142,44 @@ def _add_values(
     D: tl.constexpr, BG: tl.constexpr, HALF: tl.constexpr, PLANES: tl.constexpr, LEVELS: tl.constexpr,
     VALUE_GROUP: tl.constexpr,
 ):  # fmt: skip
-    """`accs` has a [BLOCK, BG] for each block of channels."""
+    """`accs` has a [BLOCK, BG] for each block of channels. The probabilities `p` come times `step_unit`."""
     j, c = tl.arange(0, GROUPS), tl.arange(0, BLOCK)
+    masks, table = plane_masks(words, width, j[None, :]), level_table(words, width, codebooks, PLANES, LEVELS)
     SCALES: tl.constexpr = 16 if LEVELS == "min_max" else 8  # for a group of tokens
     if not VALUE_GROUP:
-        weights, offset = _fold_scales(p, scales + first * SCALES, groups - first, step_unit, BG, HALF, LEVELS)
+        weights, offset = _fold_scales(p, scales + first * SCALES, groups - first, BG, HALF, LEVELS)
     for start in tl.range(0, D, BLOCK, num_stages=STAGES):
         channels = BLOCK if D // BLOCK * BLOCK == D else D - start
-        woven = load_codes(words + start, width, groups, first, j[None, :], c[:, None], channels, D, PLANES)
+        woven = load_codes(words + start, width, groups, first, j[None, :], c[:, None], channels, masks, D, PLANES)
         if VALUE_GROUP:
             own = scales + (start // VALUE_GROUP * groups + first) * SCALES
-            weights, offset = _fold_scales(p, own, groups - first, step_unit, BG, HALF, LEVELS)
+            weights, offset = _fold_scales(p, own, groups - first, BG, HALF, LEVELS)
         part = tl.zeros([BLOCK, BG], tl.float32)
         for f in tl.static_range(8):
-            part = dot(levels(woven, width, codebooks, f, PLANES, LEVELS), weights[f], part)
-        part = part * (1 / step_unit) + offset[None, :]
-        summed = ()
+            part = dot(levels(woven, table, f, PLANES, LEVELS), weights[f], part)
+        part, summed = (part + offset[None, :]) * (1 / step_unit), ()
         for block in tl.static_range(len(accs)):
             summed += (tl.where(start == block * BLOCK, accs[block] + part, accs[block]),)
         accs = summed
     return accs
 
 
-@triton.jit(do_not_specialize=["Q", "splits", "first_split"])
+@triton.jit(do_not_specialize=["Q", "splits", "first_split", "room"])
 def uniform_kernel(
     queries, keys, values, segments, tails, scratch, output, scale, Q, splits, parts, totals,
     S: tl.constexpr, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr,
-    HALF: tl.constexpr, HOPPER: tl.constexpr, rotation, codebooks, SLOT: tl.constexpr, first_split,
+    HALF: tl.constexpr, HOPPER: tl.constexpr, rotation, codebooks, SLOT: tl.constexpr, first_split, room,
     BY_CHANNEL: tl.constexpr, KEY_LEVELS: tl.constexpr, KEY_GROUP: tl.constexpr,
     VALUE_LEVELS: tl.constexpr, VALUE_GROUP: tl.constexpr, BALANCED: tl.constexpr,
 ):  # fmt: skip
-    """One split of one segment for one token. The segments of one pair of grids start at SLOT."""
-    split, stride, token = tl.program_id(0), tl.num_programs(0), tl.program_id(2)
-    segment, head = tl.program_id(1) // H, tl.program_id(1) % H
-    entry = segments + ((token // Q * S + SLOT + segment) * H + head) * TABLE_FIELDS
+    """One split of one segment for one token. A head has `room` for so many splits of each segment.
+
+    The segments of one pair of grids start at SLOT, and their splits at `first_split`.
+    """
+    segment, token = tl.program_id(1), tl.program_id(2)
+    entries = segments + (token // Q * S + SLOT + segment) * H * TABLE_FIELDS
+    head, split, stride = _assignment(entries, H, KEY_LEVELS)
+    entry, stride = entries + head * TABLE_FIELDS, tl.minimum(stride, room)
     key_steps, tokens, _ = read_entry(entry, HALF)
     key_width, value_width = tl.load(entry + 2).to(tl.int32), tl.load(entry + 3).to(tl.int32)
     key_unit = STEP_PEAK * tl.exp2(-tl.load(entry + 4).to(tl.float32))
@@ -153,7 +193,8 @@ def uniform_kernel(
     CHANNEL_GROUPS: tl.constexpr = (D + VALUE_GROUP - 1) // VALUE_GROUP if VALUE_GROUP else 1
     balance = scales + CHANNEL_GROUPS * VALUE_SCALES * groups
     key_words, value_words = as_words(key_words), as_words(balance + D * BALANCED)
-    _prefetch_planes(key_words, key_width, groups, split * GROUPS, D, HOPPER)
+    first_tile = tl.where(split < stride, split, tl.cdiv(groups, GROUPS))
+    _prefetch_planes(key_words, key_width, groups, first_tile * GROUPS, D, HOPPER)
     wait_for_inputs(HOPPER)
     start_next_kernel(HOPPER)
 
@@ -162,29 +203,24 @@ def uniform_kernel(
     folded, affine = folded_query(scratch, ((token * S + SLOT) * H + head) * G + tl.minimum(g, G - 1), BD)
     unit = tl.load(affine)
     peak, sums = tl.full([BG], EMPTY, tl.float32), tl.zeros([GROUPS, BG], tl.float32)
-    BLOCKS: tl.constexpr = BD // BLOCK
+    BLOCKS: tl.constexpr = (D + BLOCK - 1) // BLOCK
     accs = ()
     for _block in tl.static_range(BLOCKS):
         accs += (tl.zeros([BLOCK, BG], tl.float32),)
-    for first in range(split * GROUPS, groups, stride * GROUPS):
+    for first in range(first_tile * GROUPS, groups, stride * GROUPS):
         _prefetch_planes(value_words, value_width, groups, first, D, HOPPER)
         for block in tl.static_range(CHANNEL_GROUPS):
             height = tl.minimum(groups - first, GROUPS)
             prefetch(scales + (block * groups + first) * VALUE_SCALES, height * VALUE_SCALES * 2, HOPPER)
         if not BY_CHANNEL:
-            token_steps = ()
-            for f in tl.static_range(8):
-                token_steps += (tl.load(key_steps + 8 * first + (8 * j + f), j < groups - first, other=0.0),)
+            token_steps = _token_scales(key_steps + 8 * first, groups - first, 8, HALF)
+        tile = (key_words, key_width, groups, first, key_steps, key_offsets, key_unit, folded, group, codebooks)
         if key_width <= 4:
-            products, bias = _key_products(
-                key_words, key_width, groups, first, key_steps, key_offsets, key_unit, folded, group, codebooks,
-                D, BG, 2, BY_CHANNEL, KEY_LEVELS, KEY_GROUP,
-            )  # fmt: skip
+            products, bias = _key_products(*tile, D, BG, 2, BY_CHANNEL, KEY_LEVELS, KEY_GROUP)
+        elif key_width <= 6:
+            products, bias = _key_products(*tile, D, BG, 3, BY_CHANNEL, KEY_LEVELS, KEY_GROUP)
         else:
-            products, bias = _key_products(
-                key_words, key_width, groups, first, key_steps, key_offsets, key_unit, folded, group, codebooks,
-                D, BG, 4, BY_CHANNEL, KEY_LEVELS, KEY_GROUP,
-            )  # fmt: skip
+            products, bias = _key_products(*tile, D, BG, 4, BY_CHANNEL, KEY_LEVELS, KEY_GROUP)
         following = first + stride * GROUPS
         _prefetch_planes(key_words, key_width, groups, following, D, HOPPER)
         if KEY_GROUP:
@@ -198,31 +234,33 @@ def uniform_kernel(
             if BY_CHANNEL:
                 logit = products[f] * (unit / key_unit)[None, :] + bias * (scale * LOG2_E)
             else:
-                logit = products[f] * unit[None, :] * token_steps[f].to(tl.float32)[:, None]
+                logit = products[f] * unit[None, :] * token_steps[f][:, None]
             logits += (tl.where((8 * j < tokens - 8 * first - f)[:, None], logit, EMPTY),)
             highest = tl.maximum(highest, logits[f])
         new_peak = tl.maximum(peak, tl.max(highest, 0))
         decay, peak, p, decayed = tl.exp2(peak - new_peak)[None, :], new_peak, (), ()
         sums *= decay
         for f in tl.static_range(8):
-            p += (tl.exp2(logits[f] - peak[None, :]),)
-            sums += p[f]
+            probabilities = tl.exp2(logits[f] - peak[None, :])
+            sums += probabilities
+            p += (probabilities * value_unit,)
         for block in tl.static_range(BLOCKS):
             decayed += (accs[block] * decay,)
+        read = (value_words, value_width, groups, first, scales, value_unit, codebooks)
         if value_width <= 4:
-            accs = _add_values(
-                decayed, p, value_words, value_width, groups, first, scales, value_unit, codebooks,
-                D, BG, HALF, 2, VALUE_LEVELS, VALUE_GROUP,
-            )  # fmt: skip
+            accs = _add_values(decayed, p, *read, D, BG, HALF, 2, VALUE_LEVELS, VALUE_GROUP)
+        elif value_width <= 6:
+            accs = _add_values(decayed, p, *read, D, BG, HALF, 3, VALUE_LEVELS, VALUE_GROUP)
         else:
-            accs = _add_values(
-                decayed, p, value_words, value_width, groups, first, scales, value_unit, codebooks,
-                D, BG, HALF, 4, VALUE_LEVELS, VALUE_GROUP,
-            )  # fmt: skip
+            accs = _add_values(decayed, p, *read, D, BG, HALF, 4, VALUE_LEVELS, VALUE_GROUP)
 
-    slot = (((token * H + head) * G + g) * splits + first_split + segment * stride + split).to(tl.int64)
-    share = store_total(scratch, totals, slot, peak, tl.sum(sums, 0), g < G)[None, :]
-    target, d, worked = scratch + parts + slot[None, :] * BD, tl.arange(0, BD), split * GROUPS < groups
+    first_slot = (((token * H + head) * G + g) * splits + first_split + segment * room).to(tl.int64)
+    if split == 0:
+        for unused in range(stride, room):
+            tl.store(scratch + totals + first_slot + unused, EMPTY, g < G)
+    slot, real = first_slot + split, (g < G) & (split < stride)
+    share = store_total(scratch, totals, slot, peak, tl.sum(sums, 0), real)[None, :]
+    target, d, worked = scratch + parts + slot[None, :] * BD, tl.arange(0, BD), first_tile * GROUPS < groups
     turned = tl.zeros([BD, BG], tl.float32)
     for block in tl.static_range(BLOCKS):
         channel = block * BLOCK + c
@@ -230,7 +268,7 @@ def uniform_kernel(
         if BALANCED:
             part *= tl.load(balance + channel, (channel < D) & worked, other=0.0).to(tl.float32)[:, None]
         if rotation is None:
-            tl.store(target + channel[:, None], part, (g < G)[None, :])
+            tl.store(target + channel[:, None], part, real[None, :])
         elif worked:
             matrix = tl.load(
                 rotation + d[:, None] * D + channel[None, :], (d < D)[:, None] & (channel < D)[None, :], other=0.0
@@ -238,4 +276,4 @@ def uniform_kernel(
             size = tl.maximum(tl.max(tl.abs(part), 0), 1e-30)[None, :]
             turned += dot(matrix, (part / size).to(tl.float16), None) * size
     if rotation is not None:
-        tl.store(target + d[:, None], turned, (g < G)[None, :])
+        tl.store(target + d[:, None], turned, real[None, :])
