@@ -2,7 +2,8 @@
 
 import torch
 from reference import DEVICE
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rdkv.compress.quantizer import QUANTIZERS
 from rdkv.runtime.calibration import measure_profile
@@ -36,3 +37,13 @@ def left_padded(prompts, pad=0):
 def tiny_profile(model):
     ids = token_ids(64, rows=4, seed=9)
     return measure_profile(model, ids, {}, 2, QUANTIZERS)
+
+
+def byte_tokenizer():
+    """A token for each byte, a start token that it adds, and a chat template."""
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<s>", "</s>"]
+    core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    template = "<s>[user] {{ messages[0].content }} [model] "
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)

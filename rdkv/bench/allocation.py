@@ -20,7 +20,7 @@ from rdkv.runtime.cache import TriZoneCache
 from rdkv.runtime.compressor import Compressor
 from rdkv.runtime.generation import prefill
 
-MEASURES = ("mean_bits", "distortion", "bound")
+MEASURES = ("mean_bits", "objective", "bound")
 
 
 def lower_bound(weights: Tensor, curve: Tensor, mean_bits: float) -> float:
@@ -97,7 +97,7 @@ class AllocationReport(Benchmark):
     def summarize(self, records: pd.DataFrame) -> pd.DataFrame:
         """Medians and quartiles over all heads and samples."""
         heads = records.explode(list(MEASURES)).astype(dict.fromkeys(MEASURES, float)).groupby("cell", sort=False)
-        quartiles = {f"distortion_q{n}": heads["distortion"].quantile(n / 4) for n in (1, 3)}
+        quartiles = {f"objective_q{n}": heads["objective"].quantile(n / 4) for n in (1, 3)}
         summary = heads[["kept", *MEASURES]].median().assign(**quartiles, n=heads.size(), length=self.length)
         return summary.reset_index()
 

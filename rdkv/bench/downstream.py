@@ -55,6 +55,7 @@ def _load(name: str, data_dir: Path | None) -> list[Any]:
             for kind, split in (("training", "train"), ("validation", "validation"))
             if split not in files
         }
+        spec = {"group": "local", "task": [spec]}  # only a group's members inherit from the task that they name
     with data.from_hub(name):
         return list(manager.load([spec])["tasks"].values())
 

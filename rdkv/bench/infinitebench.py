@@ -74,6 +74,10 @@ def _first_number(prediction: str, answers: Sequence[Any]) -> bool:
     found = re.search(r"\d+\.\d+|\d+", prediction)
     if isinstance(answers[0], str):
         raise RdkvError(f"math_find takes a number as its answer, not the string {answers[0]!r}")
+    if found and "." in found[0] and isinstance(answers[0], int):
+        raise RdkvError(
+            f"math_find has no official score for {found[0]} against the whole number {answers[0]}; pass a float"
+        )
     return bool(found and float(found[0]) == answers[0])
 
 

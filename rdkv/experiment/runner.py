@@ -28,6 +28,22 @@ from rdkv.files import user_path
 from rdkv.trizone.zones import resolve_backend
 
 PACKAGES = ("torch", "transformers", "triton", "tokenizers", "lm_eval", "wonderwords")
+SETTINGS = (
+    *(
+        "model",
+        "bench",
+        "method",
+        "methods",
+        "vary",
+        *PARTS,
+        "calibration",
+        "budget",
+        "budgets",
+        "budget_tokens",
+        "bits",
+    ),
+    *("accounting", "question", "backend", "data_dir", "seed", "out", "shard", "shards", "logger"),
+)
 LEADING_COLUMNS = (
     *("model", "bench", "engine", "task", "length", "batch", "method", "variant", "budget", "budget_tokens", "bits"),
     *("kept", "accounting", "question", "backend"),
@@ -37,6 +53,8 @@ LEADING_COLUMNS = (
 def run(settings: Settings, experiment: str | None = None, in_sweep: bool = False) -> Path:
     """Returns the run's folder."""
     settings = dict(settings)
+    for key in settings:
+        check_choice("setting", key, SETTINGS)
     # These say where and how a run is made, and change none of its results.
     out, shard, shards, logger = (settings.pop(key) for key in ("out", "shard", "shards", "logger"))
     check_count("shards", shards)

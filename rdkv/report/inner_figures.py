@@ -17,9 +17,9 @@ def distortion_against_bits(run: Run) -> Figures:
         return
     figure, ((axis,),) = panels(run, 1)
     for method, points in rows.groupby(method_labels(rows)):
-        (line,) = axis.plot(points["mean_bits"], points["distortion"], "o-", label=method, markersize=4)
+        (line,) = axis.plot(points["mean_bits"], points["objective"], "o-", label=method, markersize=4)
         axis.fill_between(
-            points["mean_bits"], points["distortion_q1"], points["distortion_q3"], color=line.get_color(), alpha=0.15
+            points["mean_bits"], points["objective_q1"], points["objective_q3"], color=line.get_color(), alpha=0.15
         )
     axis.plot(rows["mean_bits"], rows["bound"], "k:", label="lower bound: real-valued widths")
     log_axis(

@@ -15,7 +15,7 @@ PLAIN_COLUMNS = {
         *("break_even_tokens", "first_step_ms", "capture_ms", "weighting_ms", "distortion_ms", "allocation_ms"),
         *("packing_ms", "error"),
     ],
-    "allocation": ["cell", "kept", "mean_bits", "distortion", "distortion_q1", "distortion_q3", "bound"],
+    "allocation": ["cell", "kept", "mean_bits", "objective", "objective_q1", "objective_q3", "bound"],
 }
 ROW = ["source", "model", "method", "budget"]
 

@@ -104,7 +104,8 @@ def _value_sections(values: Tensor, widths: Tensor, largest: Extent, quantizer: 
     _, _, codes, step, offset, _ = quantizer.values(values, bits)
     assert offset is not None
     scales = torch.cat([step * (1 << (bits - 2)), offset], dim=-1) * is_coded
-    top_aligned, planes = codes.short() << (8 - bits.short()), []
+    top_aligned = codes.short() << (8 - bits.short())
+    planes: list[Tensor] = []
     for tokens, shifts in zip(largest.plane_tokens[::2], ((6, 4), (2, 0)), strict=True):  # two planes at once
         fields = top_aligned[:, : GROUP * groups(tokens)] >> constant(shifts, values.device, torch.int16).view(
             2, 1, 1, 1

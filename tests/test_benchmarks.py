@@ -1,0 +1,243 @@
+"""Scorers against the official ones' values, prompts against the protocols, and data as the Hub lays it out."""
+
+import json
+import math
+import re
+import zipfile
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from oracle import oracle
+from tiny import byte_tokenizer, tiny_model
+from transformers import AutoModelForCausalLM
+
+pytest.importorskip("lm_eval")
+
+import rdkv
+from rdkv import RdkvError
+from rdkv.bench import data
+from rdkv.bench.answering import _continue
+from rdkv.bench.base import Setup
+from rdkv.bench.longbench import LongBench
+from rdkv.bench.niah import Niah
+from rdkv.bench.prompts import Prompt
+from rdkv.bench.ruler.corpora import Corpora
+from rdkv.bench.ruler.fitting import Fitter
+from rdkv.bench.ruler.tasks import TASKS
+from rdkv.bench.ruler.wording import load_wording
+from rdkv.bench.statistics import accuracy, mean_of_means
+from rdkv.compress import Method
+
+TOKENIZER = byte_tokenizer()
+PROSE = " ".join(f"Sentence {n} tells of boat {n * n % 97}." for n in range(900))
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def setup(data_dir):
+    return Setup(
+        tiny_model(max_position_embeddings=8192).config, byte_tokenizer, [], "seen", "torch", 42, data_dir, False
+    )
+
+
+@pytest.mark.parametrize("bench", ["ruler", "longbench", "infinitebench"])
+def test_scorers_match_every_official_case(data_dir, bench):
+    for case in read(data_dir / f"scorer_cases/{bench}.jsonl"):
+        arguments = bench, case["task"], case["prediction"], case["answers"], case["all_classes"]
+        if case["score"] is None:  # the official scorer raises
+            with pytest.raises(RdkvError, match="math_find"):
+                rdkv.bench.score(*arguments)
+        else:
+            assert rdkv.bench.score(*arguments) == pytest.approx(
+                case["score"], abs=1e-4 if bench == "ruler" else 1e-6
+            ), case
+
+
+def test_both_sources_give_rulers_wording(data_dir):
+    assert load_wording(None) == load_wording(data_dir)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_ruler_samples_fit_are_seeded_and_can_be_solved(data_dir, task):
+    corpora, length = Corpora(data_dir), 12000
+    first, again, other = (Fitter(task, length, 64, corpora, TOKENIZER, seed, True).sample(1) for seed in (1, 1, 2))
+    (prompt, answers), official = first, read(data_dir / f"ruler/4096/{task}.jsonl")[0]
+    assert first == again != other and 0.85 * length < len(prompt.ids(TOKENIZER)) <= length - 64
+    assert prompt.context[:60] == official["input"][:60] and prompt.answer_prefix[:18] == official["answer_prefix"][:18]
+    if task in ("cwe", "fwe"):
+        words = (
+            re.findall(r"\d+\. (\D+?)(?= \d+\.|$)", prompt.context.split("\n")[-1])
+            if task == "cwe"
+            else re.findall(r"\b[a-z]{6}\b", prompt.context)
+        )
+        assert {word for word, _ in Counter(words).most_common(len(answers))} == set(answers)
+    elif not task.startswith("qa"):
+        assert len(answers) == len(official["outputs"]) and all(prompt.context.count(x) >= 1 for x in answers)
+
+
+def test_a_hidden_question_is_outside_the_compressed_part():
+    prompts = [Prompt("Some context.", f"\n{question}", "Answer:") for question in ("Who?", "Why is that?")]
+    assert {TOKENIZER.decode(p.ids(TOKENIZER)[: p.context_length(TOKENIZER)]) for p in prompts} == {
+        "<s>[user] Some context."
+    }
+    assert TOKENIZER.decode(prompts[0].ids(TOKENIZER)) == "<s>[user] Some context.\nWho? [model] Answer:"
+
+
+def test_longbench_prompts_follow_the_protocol(data_dir):
+    templates = json.loads((data_dir / "longbench/config/dataset2prompt.json").read_bytes())
+    limits = json.loads((data_dir / "longbench/config/dataset2maxlen.json").read_bytes())
+    for case in LongBench(list(templates), 1001, 1, None, None, None).cases(setup(data_dir), TOKENIZER):
+        ids = TOKENIZER.encode(templates[case.task].format(**read(data_dir / f"longbench/data/{case.task}.jsonl")[0]))
+        text = "".join(TOKENIZER.decode(half, skip_special_tokens=True) for half in (ids[:500], ids[-500:]))
+        text = text if len(ids) > 1001 else TOKENIZER.decode(ids[1:])
+        raw, sample = case.task in ("trec", "triviaqa", "samsum", "lsht", "lcc", "repobench-p"), case.build()
+        assert sample.prompt.ids(TOKENIZER) == TOKENIZER.encode(text if raw else f"[user] {text} [model] ")
+        assert (sample.new_tokens, sample.one_line) == (limits[case.task], case.task == "samsum")
+
+
+def test_needles_sit_at_their_depth_after_a_full_stop(data_dir):
+    bench = Niah([3000], [0, 50, 100], 1, "Code {number}.", "Code?", "", "{number}", None, 8, False, True)
+    for case, depth in zip(bench.cases(setup(data_dir), TOKENIZER), (0, 0.5, 1), strict=True):
+        prompt, found = case.build().prompt, re.search(r"Code (\d{7})\.", case.build().prompt.context)
+        assert 2950 < len(prompt.ids(TOKENIZER)) <= 2992 and abs(found.start() / len(prompt.context) - depth) < 0.1
+        assert (case.build().score(f"It is {found[1]}."), case.build().score("1234567")) == (1, 0)
+        assert depth != 0.5 or prompt.context[: found.start()].endswith(". ")
+
+
+def test_rows_that_stop_early_change_no_other_row():
+    model = tiny_model()
+    ids, stops = torch.randint(1, 128, (6, 80)), list(range(1, 14))
+
+    def answers(rows):
+        cache = rdkv.TriZoneCache(model.config, budget=0.5)
+        first = rdkv.prefill(model, rows, cache).argmax(1, True).cpu()
+        return _continue(model, torch.cat([rows, first], 1), cache, 14, stops)
+
+    together = answers(ids)
+    assert together == [answers(row[None])[0] for row in ids] and len(set(map(len, together))) > 2
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Files as the Hub and GitHub lay them out, with made-up contents."""
+    root = tmp_path / "hub"
+
+    def put(name):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        return root / name
+
+    record = {"input": "Which?", "context": PROSE[:900], "answers": ["boat"], "all_classes": None}
+    with zipfile.ZipFile(put("zai-org/LongBench/data.zip"), "w") as archive:
+        archive.writestr(
+            "data/qasper.jsonl", json.dumps(record | {"context": PROSE[:900] + "\u2028"}, ensure_ascii=False) + "\n"
+        )
+    put("dataset2prompt.json").write_text('{"qasper": "{context} Q: {input}"}')
+    put("dataset2maxlen.json").write_text('{"qasper": 2}')
+    put("prompt.py").write_text('yarn_mistral_templates = {"code_debug": "{context} A. {OPTION_A} D. {OPTION_D}"}')
+    record |= {"answer": ["g"], "options": ["f", "g", "h", "i"]}
+    put("xinrongzhang2022/InfiniteBench/code_debug.jsonl").write_text(json.dumps(record))
+    for split in ("test", "train"):
+        pd.DataFrame({"text": ["", PROSE]}).to_parquet(
+            put(f"Salesforce/wikitext/wikitext-2-raw-v1/{split}-00000-of-00001.parquet")
+        )
+    squad = [
+        {"title": "T", "context": f"Boat {n}.", "question": "Which?", "answers": {"text": [str(n)] * (n % 2)}}
+        for n in range(99)
+    ]
+    pd.DataFrame(squad).to_parquet(put("rajpurkar/squad_v2/squad_v2/validation-00000-of-00001.parquet"))
+    hotpot = [
+        {"question": "Which?", "answer": "a", "context": {"title": [f"T{n}"], "sentences": [["A.", " B."]]}}
+        for n in range(99)
+    ]
+    pd.DataFrame(hotpot).to_parquet(put("hotpotqa/hotpot_qa/distractor/validation-00000-of-00001.parquet"))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name, repo_type: root / repo / name)
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *names: root)
+    monkeypatch.setattr("datasets.load_dataset", lambda name, split: {"text": [PROSE]})
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "bench=longbench bench.tasks=qasper question=hidden",
+        "bench=infinitebench bench.tasks=code_debug question=hidden",
+        "bench=wikitext bench.lengths=400 method=ratequant calibration.sequences=2",
+        "bench=ruler bench.tasks=[qa_1,qa_2,niah_single_2] bench.lengths=1024 bench.new_tokens=2 question=hidden",
+        "bench=niah bench.lengths=512 bench.depths=50 question=hidden",
+    ],
+)
+def test_data_from_the_hub(cli, hub, arguments):
+    summary = cli(*arguments.split(), "budget=0.25", "bench.samples=1")
+    assert (summary["n"] == 1).all() and summary["kept"].between(0.2, 0.25).all()
+
+
+def test_local_wikitext_is_joined_as_the_hubs_rows_are(tmp_path):
+    (tmp_path / "wikitext2").mkdir()
+    (tmp_path / "wikitext2/wiki.test.raw").write_bytes(b"\xef\xbb\xbf \r\n = A = \r\n \r\n Text . \r\n")
+    assert data.wikitext(tmp_path, "test") == "\n\n".join(["", " = A = \n", "", " Text . \n"])
+
+
+def test_every_local_infinitebench_task_runs(cli, data_dir):
+    tasks = ",".join(path.stem for path in (data_dir / "infinitebench").glob("*.jsonl"))
+    options = (
+        f"bench=infinitebench bench.tasks=[{tasks}] bench.samples=1 bench.lengths=600 bench.new_tokens=2 budget=0.1"
+    )
+    assert cli(*options.split(), f"data_dir={data_dir}")["n"].tolist() == [1] * 6
+
+
+def test_perplexity_and_kl_read_the_compressed_cache(cli, model_folder, tmp_path):
+    (tmp_path / "text.txt").write_text(PROSE)
+    options = (
+        "bench.path=text.txt bench.lengths=300 bench.scored=40 bench.samples=1 methods=[full,rdkv] budgets=[0.2,1]"
+    )
+    perplexity, kl = (
+        cli(f"bench={name}", *options.split(), "model.device=cpu", out=name)["score"]
+        for name in ("wikitext", "fidelity")
+    )
+    model, ids = (
+        AutoModelForCausalLM.from_pretrained(model_folder, attn_implementation="rdkv"),
+        torch.tensor([TOKENIZER.encode(PROSE)[:300]]),
+    )
+    with torch.no_grad():
+        full, compressed = (
+            x[0].log_softmax(-1) for x in (model(ids).logits[:, 259:-1], oracle(model, ids[:, :-1], 259, 0.2, Method()))
+        )
+    expected = [math.exp(-logs[range(40), ids[0, 260:]].mean()) for logs in (full, compressed, full)]
+    assert perplexity.tolist() == pytest.approx(expected, rel=1e-3) and expected[0] != pytest.approx(
+        expected[1], rel=1e-2
+    )
+    assert kl.tolist() == pytest.approx(
+        [0, (full.exp() * (full - compressed)).sum(1).mean().item(), 0], rel=1e-3, abs=1e-6
+    )
+
+
+def test_downstream_likelihoods_are_lm_evals_and_read_the_cache(cli, data_dir, model_folder, tmp_path):
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    summary = cli("bench=downstream", f"data_dir={data_dir}", "bench.samples=2", "methods=[full,quarot]", "bits=2")
+    assert summary["task"].tolist() == ["arc_challenge"] * 2 + ["hellaswag"] * 2
+    doc, (full, compressed, *_) = read(data_dir / "arc_challenge/test.jsonl")[0], read(tmp_path / "out/samples.jsonl")
+    requests = [
+        Instance("loglikelihood", doc, (f"Question: {doc['question']}\nAnswer:", f" {x}"), 0)
+        for x in doc["choices"]["text"]
+    ]
+    expected = [total for total, _ in HFLM(str(model_folder), device="cpu").loglikelihood(requests)]
+    assert full["log_likelihoods"] == pytest.approx(expected, rel=1e-4) != compressed["log_likelihoods"]
+
+
+def test_intervals():
+    from scipy import stats
+
+    scores = np.array([1.0] * 7 + [0] * 13)
+    wilson = stats.binomtest(7, 20).proportion_ci(method="wilson")
+    assert accuracy(scores) == pytest.approx((35, 100 * wilson.low, 100 * wilson.high))
+    a, b = np.random.default_rng(0).normal(size=(2, 9)) * [[1], [3]]
+    assert mean_of_means([a])[1:] == pytest.approx(stats.ttest_1samp(a, 0).confidence_interval())
+    assert mean_of_means([a, b])[1:] == pytest.approx(
+        stats.ttest_ind(a / 2, -b / 2, equal_var=False).confidence_interval()
+    )
