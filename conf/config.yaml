@@ -36,7 +36,7 @@ model:
 
 # Options of the method's parts. Null keeps the value that the preset or the chosen part has.
 weighting: { form: null, window: null, pool: null, norm: null, energy: null }
-distortion: { beta: null, form: null, source: null, tokens: null, every: null }
+distortion: { beta: null, form: null, source: null, tokens: null, every: null, power: null }
 allocator: { widths: null, key_share: null, unit: null, scope: null, safeguard: null, separate: null, bounded: null }
 quantizer: { tail: null, group: null, rotate: null }
 

@@ -229,3 +229,13 @@ def test_states_captured_from_a_trained_model(backend, dtype, share):
         states = LayerStates(queries, keys, values, keys.shape[-1] ** -0.5)
         (allocation,) = allocate(Method(), states, Budget(share), Stored())
         check(backend, [[(states, allocation)]], steps=(1, 3), queries=queries[None, :, -4:].transpose(1, 2))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_a_zone_past_2_to_the_31_elements():
+    heads, length, dim = 8, 1_200_000, 128
+    tail = torch.zeros(2, heads, length + 1, dim, dtype=torch.bfloat16, device=DEVICE)
+    tail[0, :, length - 1], tail[1, :, length - 1] = 1, torch.arange(heads, device=DEVICE)[:, None]
+    new = torch.zeros(1, 1, heads, dim, dtype=torch.bfloat16, device=DEVICE)
+    output = Zones([Row((), tail, length)], "triton").attend(new + 1, new, new, 1.0)
+    assert tail.numel() > 2**31 and torch.equal(output[0, 0], tail[1, :, length - 1])

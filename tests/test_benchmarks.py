@@ -5,6 +5,8 @@ import math
 import re
 import zipfile
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,8 +21,8 @@ pytest.importorskip("lm_eval")
 import rdkv
 from rdkv import RdkvError
 from rdkv.bench import data
-from rdkv.bench.answering import _continue
-from rdkv.bench.base import Setup
+from rdkv.bench.answering import Case, Sample, _continue, _run
+from rdkv.bench.base import Cell, Setup
 from rdkv.bench.longbench import LongBench
 from rdkv.bench.niah import Niah
 from rdkv.bench.prompts import Prompt
@@ -29,7 +31,8 @@ from rdkv.bench.ruler.fitting import Fitter
 from rdkv.bench.ruler.tasks import TASKS
 from rdkv.bench.ruler.wording import load_wording
 from rdkv.bench.statistics import accuracy, mean_of_means
-from rdkv.compress import Method
+from rdkv.compress import Budget, Method
+from rdkv.runtime.compressor import Compressor
 
 TOKENIZER = byte_tokenizer()
 PROSE = " ".join(f"Sentence {n} tells of boat {n * n % 97}." for n in range(900))
@@ -241,3 +244,19 @@ def test_intervals():
     assert mean_of_means([a, b])[1:] == pytest.approx(
         stats.ttest_ind(a / 2, -b / 2, equal_var=False).confidence_interval()
     )
+
+
+def test_samsum_stops_at_a_newline_but_not_at_once():
+    model, (newline,) = tiny_model(vocab_size=258), TOKENIZER.encode("\n", add_special_tokens=False)
+    model.lm_head.register_forward_hook(
+        lambda module, inputs, logits: logits + 99 * (torch.arange(258) == newline).to(logits)
+    )
+    cells = [Cell({"cell": "full"}, Compressor(None, Budget(1)), None)]
+    cases = (
+        Case("", 9, 0, partial(Sample, Prompt("A chat.", " Sum:"), 5, len, one_line)) for one_line in (False, True)
+    )
+    free, cut = (
+        _run(replace(setup(None), config=model.config), TOKENIZER, case, model, cells)[0]["prediction"]
+        for case in cases
+    )
+    assert free == "\n" * 5 and len(cut) == 1 and cut != "\n"

@@ -12,6 +12,7 @@ import torch
 from oracle import CLOSE, oracle, run
 from reference import DEVICE, relative_error
 from tiny import left_padded, tiny_model, token_ids
+from torch.utils._pytree import tree_map_only
 from transformers import ByT5Tokenizer, TextIteratorStreamer, pipeline
 
 import rdkv
@@ -299,3 +300,19 @@ assert [name for name, f in functions.items() if f.__module__.startswith("rdkv")
 def test_unknown_options_raise():
     with pytest.raises(TypeError, match="budgett"):
         TriZoneCache(tiny_model().config, budgett=0.1)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("method", ["rdkv", "rdkv_plus", "turboquant"])
+def test_layers_on_two_devices(method):
+    def follow(module, arguments, options):
+        device = next(module.parameters()).device
+        return tree_map_only(torch.Tensor, lambda x: x.to(device), (arguments, options))
+
+    ids, whole, split, logits = token_ids(303), tiny_model(), tiny_model(), []
+    for module in (split.model.layers[1].cpu(), split.model.norm):
+        module.register_forward_pre_hook(follow, with_kwargs=True)
+    for model in (whole, split):
+        rdkv.prefill(model, ids[:, :300], cache := cache_for(model, method=method))
+        logits.append(rdkv.prefill(model, ids, cache).cpu())
+    assert cache.backend == "torch+triton" and relative_error(*logits) < 5 * CLOSE

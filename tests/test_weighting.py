@@ -47,8 +47,9 @@ def test_probe_kernel(length, group, dim, dtype, monkeypatch):
     states = random_states(length, heads=2, group=group, dim=dim, dtype=dtype)
     probes = states.queries[:, -32:].unflatten(0, (2, group))
     keys = states.keys.transpose(0, 1).contiguous().transpose(0, 1)  # strided, as a model's are
-    expected = probe.attention_received(probes.float(), keys.float(), states.scale)
-    assert relative_error(probe_kernel.attention_received(probes, keys, states.scale), expected) < 1e-4
+    options = (states.scale, 0.9, True) if dtype == torch.bfloat16 else (states.scale, 1.0, False)
+    expected = probe.attention_received(probes.float(), keys.float(), *options)
+    assert relative_error(probe_kernel.attention_received(probes, keys, *options), expected) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from rdkv.compress.distortion import Calibrated, Curves, Distortion, Fixed, fit_
 from rdkv.compress.grid import Grid, Quantized
 from rdkv.compress.head_weighting import Activation, Constant, Gradient, HeadWeighting
 from rdkv.compress.method import Method
+from rdkv.compress.output_error import OutputError
 from rdkv.compress.plan import Plan, allocate
 from rdkv.compress.presets import PRESETS, preset
 from rdkv.compress.profile import Profile

@@ -30,10 +30,10 @@ def _lossy(widths: Sequence[int]) -> tuple[int, ...]:
     return tuple(width for width in widths if 0 < width < 16)
 
 
-def _curves(errors: Tensor, widths: Sequence[int]) -> Curves:
+def _curves(errors: Tensor, widths: Sequence[int], power: float = 1) -> Curves:
     """From errors [2, lossy widths]. Width 0 loses everything, 16 nothing, and more bits never lose more."""
     ends = constant(((1, 0), (1, 0)), errors.device)
-    curves = torch.cat([ends[:, :1], errors, ends[:, 1:]], dim=1).cummin(1).values
+    curves = torch.cat([ends[:, :1], errors**power, ends[:, 1:]], dim=1).cummin(1).values
     return Curves(*curves[:, int(0 not in widths) : None if 16 in widths else -1])
 
 
@@ -71,19 +71,22 @@ class Calibrated(Profiled):
     """The quantizer's measured error. `form="table"` uses it as it is, as in RDKV; "exponential" fits a curve.
 
     `source="profile"` takes the mean over a profile's heads. `source="prompt"` measures up to `tokens` evenly
-    spaced tokens of the prompt, in one layer of each `every`.
+    spaced tokens of the prompt, in one layer of each `every`. The errors are raised to `power`: above 1, eviction
+    costs more against rounding.
     """
 
     form: str = "table"
     source: str = "prompt"
     tokens: int = 512
     every: int = 4
+    power: float = 1
 
     def __post_init__(self) -> None:
         check_choice("distortion.form", self.form, ("table", "exponential"))
         check_choice("distortion.source", self.source, ("prompt", "profile"))
         check_count("distortion.tokens", self.tokens)
         check_count("distortion.every", self.every)
+        check_range("distortion.power", self.power, 0, 4, "the exponent of the measured errors")
 
     @property
     def needs_profile(self) -> bool:
@@ -91,7 +94,9 @@ class Calibrated(Profiled):
 
     def __call__(self, states: LayerStates, quantizer: Quantizer, widths: Sequence[int]) -> Curves:
         key = (self, quantizer, widths, states.keys.device, 0 if self.needs_profile else states.layer // self.every)
-        return states.prompt_memo.get(key, lambda: _curves(self._errors(states, quantizer, _lossy(widths)), widths))
+        return states.prompt_memo.get(
+            key, lambda: _curves(self._errors(states, quantizer, _lossy(widths)), widths, self.power)
+        )
 
     def _errors(self, states: LayerStates, quantizer: Quantizer, widths: tuple[int, ...]) -> Tensor:
         device, measured = states.keys.device, widths if self.form == "table" else FIT_WIDTHS

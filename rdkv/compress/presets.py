@@ -4,6 +4,7 @@ from rdkv.compress.allocator import Greedy, Tiered, Uniform, WaterFilling
 from rdkv.compress.distortion import Calibrated, Fixed
 from rdkv.compress.head_weighting import Activation, Constant, Gradient
 from rdkv.compress.method import Method
+from rdkv.compress.output_error import OutputError
 from rdkv.compress.quantizer import Kivi, KiviSymmetric, Quantizer, QuaRot, TurboQuant, ZipCache
 from rdkv.compress.weighting import HqeKV, SnapKV
 from rdkv.errors import check_choice
@@ -20,6 +21,7 @@ def _uniform(quantizer: Quantizer, separate: bool = False) -> Method:
 PRESETS: dict[str, Method | None] = {
     "full": None,  # no compression
     "rdkv": Method(),
+    "rdkv_plus": Method(OutputError(), Calibrated(power=2), WaterFilling((0, 2, 4, 8), scope="model")),
     "ratequant": Method(Gradient(), FITTED, Greedy(QUANTIZE, unit="head", bounded=True), TurboQuant()),
     # RDKV's ablations
     "rdkv_evict": Method(allocator=WaterFilling(EVICT, unit="token")),

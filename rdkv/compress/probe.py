@@ -14,20 +14,24 @@ def last_queries(states: LayerStates, window: int) -> Tensor:
     return states.queries[:, -window:].unflatten(0, (len(states.keys), -1))
 
 
-def attention_received(probes: Tensor, keys: Tensor, scale: float) -> Tensor:
-    """Causal attention that the last W queries [H, G, W, D] pay to each key, summed: [H, T]."""
+def attention_received(probes: Tensor, keys: Tensor, scale: float, decay: float = 1.0, squared: bool = False) -> Tensor:
+    """Causal attention that the last W queries [H, G, W, D] pay to each key, or its square, summed: [H, T].
+
+    Each query counts `decay` times as much as the one after it.
+    """
     if keys.dtype != torch.float32 and triton_runs_on(keys.device):
         from rdkv.compress import probe_kernel
 
-        return probe_kernel.attention_received(probes, keys, scale)
+        return probe_kernel.attention_received(probes, keys, scale, decay, squared)
     _, group, window, _ = probes.shape
     length = keys.shape[1]
     future = torch.ones(window, window, dtype=torch.bool, device=keys.device).triu(1).repeat(group, 1)
     heads_at_once = max(1, PROBE_ELEMENTS // (group * window * length))
     scaled = probes.flatten(1, 2).float() * scale
-    sums = []
+    counts, sums = (decay ** torch.arange(window - 1, -1, -1.0, device=keys.device)).repeat(group), []
     for some_probes, some_keys in zip(scaled.split(heads_at_once), keys.split(heads_at_once), strict=True):
         logits = some_probes @ some_keys.float().mT  # [h, G * W, T]
         logits[..., -window:].masked_fill_(future, -torch.inf)
-        sums.append(logits.softmax(-1).sum(1))
+        attention = logits.softmax(-1)
+        sums.append(counts @ (attention.square_() if squared else attention))
     return torch.cat(sums)

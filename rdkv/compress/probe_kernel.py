@@ -1,5 +1,7 @@
 """`attention_received` on a GPU: two passes over the keys, and no probability ever reaches memory."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -14,9 +16,9 @@ CHUNKS = 64  # programs for each head
 
 @triton.jit(do_not_specialize=["length", "window", "count", "span"])
 def probe_kernel(
-    probes, keys, log_totals, received, head_stride, token_stride, scale, length, window, count, span,
+    probes, keys, log_totals, received, head_stride, token_stride, scale, log_decay, length, window, count, span,
     D: tl.constexpr, BD: tl.constexpr, TILE: tl.constexpr, PROBES: tl.constexpr, CHUNKS: tl.constexpr,
-    SECOND_PASS: tl.constexpr,
+    SECOND_PASS: tl.constexpr, POWER: tl.constexpr,
 ):  # fmt: skip
     """The first pass gives each chunk's softmax total; the second sums the probabilities over the probes."""
     chunk, head, block = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2)
@@ -31,14 +33,15 @@ def probe_kernel(
     if SECOND_PASS:
         logs = tl.load(slots[None, :] + tl.arange(0, CHUNKS)[:, None] * PROBES)
         peak = tl.max(logs, 0)
-        total = tl.where(p < count, 1 / tl.sum(tl.exp2(logs - peak[None, :]), 0), 0.0)
+        peak += tl.log2(tl.sum(tl.exp2(logs - peak[None, :]), 0))
+        total = tl.where(p < count, tl.exp2(log_decay * (length - 1 - position)), 0.0)  # what each probe counts for
     for first in range(chunk * span, tl.minimum((chunk + 1) * span, length), TILE):
         t = first + tl.arange(0, TILE)
         at = keys + head * head_stride + t[:, None].to(tl.int64) * token_stride + d[None, :]
         logits = dot(tl.load(at, (t < length)[:, None] & (d < D)[None, :], 0.0), queries, None) * (scale * LOG2_E)
         logits = tl.where(t[:, None] <= position[None, :], logits, float("-inf"))
         if SECOND_PASS:
-            mass = tl.sum(tl.exp2(logits - peak[None, :]) * total[None, :], 1)
+            mass = tl.sum(tl.exp2(POWER * (logits - peak[None, :])) * total[None, :], 1)
             tl.store(received + block_index * length + t, mass, t < length)
         else:
             new_peak = tl.maximum(peak, tl.max(logits, 0))
@@ -48,7 +51,7 @@ def probe_kernel(
         tl.store(slots + chunk * PROBES, peak + tl.log2(tl.maximum(total, 1e-30)))
 
 
-def attention_received(probes: Tensor, keys: Tensor, scale: float) -> Tensor:
+def attention_received(probes: Tensor, keys: Tensor, scale: float, decay: float, squared: bool) -> Tensor:
     heads, group, window, dim = probes.shape
     length, count = keys.shape[1], group * window
     blocks, span = -(-count // PROBES), -(-length // (CHUNKS * TILE)) * TILE
@@ -58,7 +61,7 @@ def attention_received(probes: Tensor, keys: Tensor, scale: float) -> Tensor:
     with torch.cuda.device_of(keys):
         for second_pass in (False, True):
             probe_kernel[CHUNKS, heads, blocks](
-                probes, keys, log_totals, received, *keys.stride()[:2], scale, length, window, count, span,
-                dim, max(16, next_power_of_2(dim)), TILE, PROBES, CHUNKS, second_pass, num_stages=2,
+                probes, keys, log_totals, received, *keys.stride()[:2], scale, math.log2(decay), length, window, count,
+                span, dim, max(16, next_power_of_2(dim)), TILE, PROBES, CHUNKS, second_pass, 1 + squared, num_stages=2,
             )  # fmt: skip
     return received[:, 0] if blocks == 1 else received.sum(1)

@@ -29,9 +29,9 @@ def write_tables(root: Path, out: Path, published_file: Path) -> None:
     taken = {run.experiment for run in runs} | {run.name for run in runs}
     for experiment, rows in published[~published["experiment"].isin(taken)].groupby("experiment"):
         _write(out / experiment, tables.published_tables(rows))
-    if (root / "kernel/summary.csv").exists():
-        caption = "Decode attention of one layer, from scripts/bench_kernel.py."
-        _write(out / "kernel", [markup.Table(caption, tables.as_text(read_table(root / "kernel/summary.csv")))])
+    for path in sorted(root.glob("*/summary.csv")):
+        if not path.with_name("config.yaml").exists():
+            _write(out / path.parent.name, [markup.Table("Measured by a script.", tables.as_text(read_table(path)))])
 
 
 def draw_figures(root: Path, out: Path) -> None:
