@@ -6,7 +6,7 @@ Llama-3.1-8B's heads, bfloat16. A timing is one CUDA graph over 32 layers' disti
 is served from L2, divided by 32. Ours includes every kernel of the step, the merge too.
 
 Caches: `flat` is rdkv on noise, and `real` has the widths of a trained model, both at 2.5 %. A quantizer's name
-is that quantizer at a mean of 4 bits, with heads at 3 to 5.
+is that quantizer at a mean of 4 bits, with all heads alike or not.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -32,7 +33,7 @@ from rdkv.trizone.zones import Row, Zones
 
 LAYERS, HEADS, GROUP, DIM = 32, 8, 4, 128
 REPLAYS, GENERATED = 20, 32  # zone C starts with GENERATED tokens, and each replay adds one
-HEAD_WIDTHS = (3, 3, 4, 4, 4, 4, 5, 5)
+HEAD_WIDTHS = {"4 bits": (4,) * HEADS, "3 to 5 bits": (3, 3, 4, 4, 4, 4, 5, 5)}
 QUANTIZED_AT = (32768, 8)  # length and batch
 MIXES = Path(__file__).parents[1] / "results/kernel/width_mixes.json"
 
@@ -80,9 +81,9 @@ def mixed_layer(mix: str, layer: int, length: int) -> Row:
     return Row.packed([pack(keys, values, allocation, MinMax())], keys.dtype)
 
 
-def uniform_layer(quantizer: Quantizer, length: int) -> Row:
+def uniform_layer(quantizer: Quantizer, head_widths: tuple[int, ...], length: int) -> Row:
     keys, values = noise(2, HEADS, length, DIM)
-    widths = torch.tensor(HEAD_WIDTHS, device="cuda")[torch.rand(2, HEADS).argsort(1)][..., None]
+    widths = torch.tensor(head_widths, device="cuda")[torch.rand(2, HEADS).argsort(1)][..., None]
     body = torch.arange(length, device="cuda").expand(HEADS, -1) < length - quantizer.tail
     segments = [Allocation(body * widths[0], widths[1].expand(-1, DIM), "uniform")]
     segments += [Allocation(~body * 16, widths[1].expand(-1, DIM), "dense")] * bool(quantizer.tail)
@@ -123,7 +124,7 @@ def time_dense(length: int, batch: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--lengths", type=int, nargs="+", default=[8192, 32768, 131072])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[32768, 131072])
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
@@ -135,10 +136,9 @@ def main() -> None:
         for mix in ("flat", "real"):
             layers = [mixed_layer(mix, layer, length) for layer in range(LAYERS)]
             rows += [(length, batch, mix, "rdkv", *time_packed(layers, batch)) for batch in args.batches]
-        for quantizer in QUANTIZERS if length == QUANTIZED_AT[0] else ():
-            layers = [uniform_layer(quantizer, length) for _ in range(LAYERS)]
-            for batch in (1, QUANTIZED_AT[1]):
-                rows.append((length, batch, type(quantizer).__name__, "rdkv", *time_packed(layers, batch)))
+        for quantizer, name in product(QUANTIZERS, HEAD_WIDTHS) if length == QUANTIZED_AT[0] else ():
+            layers, batch = [uniform_layer(quantizer, HEAD_WIDTHS[name], length)] * LAYERS, QUANTIZED_AT[1]
+            rows.append((length, batch, f"{type(quantizer).__name__}, {name}", "rdkv", *time_packed(layers, batch)))
         for batch in args.batches:
             if length * batch <= 2**20:
                 size = batch * 2 * HEADS * length * DIM * 2

@@ -28,22 +28,21 @@ def spread_forward(weights: Tensor, reach: float, share: float) -> Tensor:
     if not span:
         return weights
     kernel = share * (torch.arange(-span, 0, device=weights.device) / reach).exp()
-    earlier = F.pad(weights[:, 1:-1], (span + 1, 0))
-    return weights + (earlier.unfold(1, span, 1) * kernel).sum(-1)
+    earlier = F.pad(weights[:, 1:-1], (span + 1, 0)).unfold(1, span, 1)  # [H, T, span], as a view
+    return weights + torch.stack([head @ kernel for head in earlier])
 
 
 @dataclass(frozen=True)
 class OutputError:
     """docs/rdkv_plus.md derives it. With `reach=0`, `squared=false`, `by_value=false` and so on, each step is off."""
 
-    window: int = 64
-    decay: float = 0.9
+    window: int = 128
+    decay: float = 0.97
     reach: float = 12.0
-    share: float = 0.3
+    share: float = 0.05
     squared: bool = True
     by_value: bool = True
     recent: int = 8
-    relative: bool = False
 
     def __post_init__(self) -> None:
         check_count("weighting.window", self.window)
@@ -60,7 +59,6 @@ class OutputError:
             states.measure(_received, self.window, self.decay, self.squared), self.reach, self.share
         )
         if self.by_value:
-            distances = states.measure(_distances)
-            tokens = tokens * (distances / distances.mean() if self.relative else distances)
+            tokens = tokens * states.measure(_distances)
         is_recent = torch.arange(tokens.shape[1], 0, -1, device=tokens.device) <= self.recent
         return Weights(tokens.masked_fill(is_recent, PROTECTED), states.measure(AttentionMass()).channels)
