@@ -147,6 +147,7 @@ def main() -> None:
     table = table.assign(tb_per_s=table["bytes"] / table["us"] / 1e6, device=torch.cuda.get_device_name()).round(2)
     print(table.to_string(index=False))
     if args.out:
+        args.out.parent.mkdir(parents=True, exist_ok=True)
         table.to_csv(args.out, index=False)
 
 

@@ -1,16 +1,17 @@
 #!/bin/sh
 # The GPU runs in results/, on Llama-3.1-8B's shape with random weights: about ten minutes on one H100.
-# With names, only those: scripts/run_h100.sh latency kernel
+# They are written under $RESULTS, or runs/. With names, only those: scripts/run_h100.sh latency kernel
 set -euf
+results=${RESULTS:-runs}
 wanted=" $* "
 chosen() { case "$wanted" in "  " | *" $1 "*) ;; *) return 1 ;; esac; }
 run() {
     name=$1
     shift
-    if chosen "$name"; then python run.py "$@" model=llama31_8b model.random_weights=true out="results/$name"; fi
+    if chosen "$name"; then python run.py "$@" model=llama31_8b model.random_weights=true out="$results/$name"; fi
 }
 run latency bench=latency bench.lengths=[4096,8192,32768,131072,262144] bench.batches=[1,8,max]
 run latency_512k bench=latency bench.lengths=524288 bench.engines=[rdkv]
 run latency_methods bench=latency bench.lengths=131072 bench.engines=[rdkv] methods=[rdkv_plus,adakv]
 run ratequant_table10 experiment=ratequant_table10
-if chosen kernel; then python scripts/bench_kernel.py --out results/kernel/summary.csv; fi
+if chosen kernel; then python scripts/bench_kernel.py --out "$results/kernel/summary.csv"; fi

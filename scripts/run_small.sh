@@ -1,12 +1,13 @@
 #!/bin/sh
 # The SmolLM2-135M runs in results/, which take about two hours on one CPU core. Each resumes if stopped.
-# With names, only those: scripts/run_small.sh ruler niah
+# They are written under $RESULTS, or runs/. With names, only those: scripts/run_small.sh ruler niah
 set -eu
+results=${RESULTS:-runs}
 wanted=" $* "
 run() {
     name=$1
     shift
-    case "$wanted" in "  " | *" $name "*) python run.py "$@" model=smollm2_135m out="results/$name" ;; esac
+    case "$wanted" in "  " | *" $name "*) python run.py "$@" model=smollm2_135m out="$results/$name" ;; esac
 }
 baselines=full,rdkv,snapkv,adakv,think,snap_zip,streaming_llm,hqekv
 longbench="budget_tokens=128 bench.samples=4 bench.lengths=2048 bench.new_tokens={gov_report:96,qmsum:96,multi_news:96}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, PreTrainedConfig
 
 from rdkv.bench.data import fingerprint
@@ -75,14 +76,17 @@ class ModelSource:
 
     def weights_key(self, config: PreTrainedConfig, seed: int) -> str:
         """Changes when the weights do: a Hub commit, the seed of random ones, or samples of a folder's files."""
-        parts: list[Any] = [identity(config), seed if self.random_weights else config._commit_hash]
-        for file in sorted(Path(self.name).glob("*.*")) if not self.random_weights else ():
-            if file.suffix in (".safetensors", ".bin"):
-                size = file.stat().st_size
-                with reading(file), file.open("rb") as weights:
-                    for start in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
-                        weights.seek(start)
-                        parts.append(zlib.crc32(weights.read(SAMPLE_BYTES)))
+        parts: list[Any] = [identity(config)]
+        if self.random_weights:
+            parts.append(seed)
+        elif not Path(self.name).is_dir():  # the Hub's cache has a folder for each commit
+            parts.append(Path(str(try_to_load_from_cache(self.name, "config.json"))).parent.name)
+        for file in sorted(Path(self.name).glob("*.safetensors")) + sorted(Path(self.name).glob("*.bin")):
+            size = file.stat().st_size
+            with reading(file), file.open("rb") as weights:
+                for start in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
+                    weights.seek(start)
+                    parts.append(zlib.crc32(weights.read(SAMPLE_BYTES)))
         return fingerprint(parts)
 
     def load_tokenizer(self) -> Any:
