@@ -10,8 +10,9 @@ run() {
     shift
     if chosen "$name"; then python run.py "$@" model=llama31_8b model.random_weights=true out="$results/$name"; fi
 }
-run latency bench=latency bench.lengths=[4096,8192,32768,131072,262144] bench.batches=[1,8,max]
-run latency_512k bench=latency bench.lengths=524288 bench.engines=[rdkv]
-run latency_methods bench=latency bench.lengths=131072 bench.engines=[rdkv] methods=[rdkv_plus,adakv]
+run latency bench=latency bench.lengths=[4096,8192,32768,131072] bench.batches=[1,max]
+run latency_256k bench=latency bench.lengths=262144 bench.engines=[rdkv]
+run latency_512k bench=latency bench.lengths=524288 bench.engines=[rdkv] methods=[rdkv]
+run latency_plus bench=latency bench.lengths=131072 bench.engines=[rdkv] methods=[rdkv_plus]
 run ratequant_table10 experiment=ratequant_table10
 if chosen kernel; then python scripts/bench_kernel.py --out "$results/kernel/summary.csv"; fi

@@ -49,24 +49,32 @@ def _pick(words, low, high):
 
 
 @triton.jit
-def plane_masks(words, width, j):
-    """For `_pick`, of the top plane. `j` is the column or the row of a tile's groups."""
-    high = (j & width & 1) * 0x5555
-    low = tl.where(width % 2 == 1, 0x5555 - high, 0xFFFF)
-    return as_loaded(low.to(tl.uint16), words, width), as_loaded(high.to(tl.uint16), words, width)
+def plane_masks(words, width, j, PLANES: tl.constexpr):
+    """For `_pick`, of each plane that may be a half one. `j` is the column or the row of a tile's groups."""
+    masks = ()
+    for plane in tl.static_range(1 if PLANES == 2 else 2, PLANES):
+        half = (width == 2 * plane + 1).to(tl.int32)
+        high = (j & half) * 0x5555
+        low = tl.where(half == 1, 0x5555 - high, 0xFFFF)
+        masks += (as_loaded(low.to(tl.uint16), words, width), as_loaded(high.to(tl.uint16), words, width))
+    return masks
 
 
 @triton.jit
 def load_codes(words, width, groups, first, j, c, channels, masks, D: tl.constexpr, PLANES: tl.constexpr):
     """Woven words for groups `first + j` and the channels `c` below `channels`; j and c broadcast to the tile.
 
-    The width has PLANES planes, of which the top one may be a half one; 2 bits count as 2 planes, one of them empty.
+    2 planes serve the widths 2 to 4, and 3 or 4 planes those from 5 up.
     """
-    planes, inside, half = (), (j < groups - first) & (c < channels), width % 2
-    for plane in tl.static_range(PLANES - 1):
+    WHOLE: tl.constexpr = PLANES - len(masks) // 2
+    planes, inside = (), (j < groups - first) & (c < channels)
+    for plane in tl.static_range(WHOLE):
         planes += (tl.load(words + (plane * groups + first) * D + (j * D + c), inside, other=0),)
-    at = words + ((PLANES - 1) * groups + (first >> half)) * D + ((j >> half) * D + c)
-    planes += (_pick(tl.load(at, inside & (width > 2), other=0), masks[0], masks[1]),)
+    for upper in tl.static_range(PLANES - WHOLE):
+        place = WHOLE + upper
+        half = (width == 2 * place + 1).to(tl.int32)
+        at = words + (place * groups + (first >> half)) * D + ((j >> half) * D + c)
+        planes += (_pick(tl.load(at, inside & (width > 2 * place), other=0), masks[2 * upper], masks[2 * upper + 1]),)
     even, odd = _weave(planes[0], planes[1], 2, 0x3333), _weave(planes[1], planes[0], -2, 0xCCCC)
     if PLANES == 2:
         woven = (even, odd)

@@ -36,12 +36,12 @@ def plan(
     mixed, dense = slots.count("mixed"), slots.count("dense")
     uniform = len(slots) - mixed - dense
 
-    def splits_for(programs_per_sm: int) -> int:
-        return min(MOST_SPLITS, max(1, programs_per_sm * multiprocessors(device) // (tokens * heads)))
-
-    main_splits = splits_for(PROGRAMS_PER_SM if mixed or not uniform else PROGRAMS_PER_SM // 4)
-    slot_splits = max(1, splits_for(UNIFORM_PROGRAMS_PER_SM) // max(1, uniform))
-    room = math.ceil(SPLIT_ROOM * slot_splits)
+    main_programs = PROGRAMS_PER_SM if mixed or not uniform else PROGRAMS_PER_SM // 4
+    main_splits = min(MOST_SPLITS, max(1, main_programs * multiprocessors(device) // (tokens * heads)))
+    # Of a row and slot. Where they number one for each multiprocessor, that runs a single head's loops.
+    programs = UNIFORM_PROGRAMS_PER_SM * multiprocessors(device) // (tokens * max(1, uniform))
+    programs = min(MOST_SPLITS * heads, max(heads, programs))
+    room = math.ceil(SPLIT_ROOM * programs / heads)
     splits = main_splits + uniform * room
     parts = tokens * query_heads * len(slots) * (KEY_PLANES * width // 2 + FOLDED_EXTRA.value)
     totals = parts + tokens * query_heads * splits * width
@@ -65,7 +65,7 @@ def plan(
         launches += [
             launch(turn_kernel, (group, heads, tokens), key_turn, first),
             launch(
-                uniform_kernel, (slot_splits * heads, slots.count(grids), tokens), value_turn, codebooks(device),
+                uniform_kernel, (programs, slots.count(grids), tokens), value_turn, codebooks(device),
                 first, main_splits + (first - mixed - dense) * room, room,
                 keys.axis == "channel", keys.levels, keys.group, values.levels, values.group, values.balanced,
                 num_warps=1, num_stages=1,

@@ -16,7 +16,6 @@ from rdkv.trizone.kernels.mixed import FOLDED_PEAK, as_words, read_entry, split_
 BLOCK = tl.constexpr(quantizer.BLOCK)
 GROUPS = tl.constexpr(16)
 STEP_PEAK = tl.constexpr(2.0**7)  # times a level of 8 bits, this stays inside float16
-STAGES = tl.constexpr(3)
 
 
 @triton.jit(do_not_specialize=["Q", "splits"])
@@ -46,7 +45,7 @@ def _work(entry, LEVELS: tl.constexpr):
     cost = 0.0
     for side in tl.static_range(2):
         width = tl.load(entry + 2 + side)
-        cost += tl.where(width <= 4, 1.0, tl.where(width <= 6, 1.2, 2.5 if LEVELS == "gaussian" else 1.3))
+        cost += tl.where(width <= 4, 1.0, tl.where(width <= 6, 1.2, 2.5) if LEVELS == "gaussian" else 1.4)
     return cost * tl.load(entry + 1).to(tl.float32)
 
 
@@ -90,9 +89,9 @@ def _key_products(
     """levels . folded queries for each field, 8 of [GROUPS, BG], and offsets . queries."""
     products, bias = (tl.zeros([GROUPS, BG], tl.float32),) * 8, tl.zeros([GROUPS, BG], tl.float32)
     j, c = tl.arange(0, GROUPS), tl.arange(0, BLOCK)
-    masks, table = plane_masks(words, width, j[:, None]), level_table(words, width, codebooks, PLANES, LEVELS)
+    masks, table = plane_masks(words, width, j[:, None], PLANES), level_table(words, width, codebooks, PLANES, LEVELS)
     step_unit = as_loaded(tl.full([1, 1], step_unit, tl.float32), words, width)
-    for start in tl.range(0, D, BLOCK, num_stages=STAGES):
+    for start in tl.range(0, D, BLOCK, num_stages=2 if KEY_GROUP else 3):
         channels = BLOCK if D // BLOCK * BLOCK == D else D - start
         woven = load_codes(words + start, width, groups, first, j[:, None], c[None, :], channels, masks, D, PLANES)
         queries = tl.load(folded[None, :] + start + c[:, None])
@@ -144,11 +143,11 @@ def _add_values(
 ):  # fmt: skip
     """`accs` has a [BLOCK, BG] for each block of channels. The probabilities `p` come times `step_unit`."""
     j, c = tl.arange(0, GROUPS), tl.arange(0, BLOCK)
-    masks, table = plane_masks(words, width, j[None, :]), level_table(words, width, codebooks, PLANES, LEVELS)
+    masks, table = plane_masks(words, width, j[None, :], PLANES), level_table(words, width, codebooks, PLANES, LEVELS)
     SCALES: tl.constexpr = 16 if LEVELS == "min_max" else 8  # for a group of tokens
     if not VALUE_GROUP:
         weights, offset = _fold_scales(p, scales + first * SCALES, groups - first, BG, HALF, LEVELS)
-    for start in tl.range(0, D, BLOCK, num_stages=STAGES):
+    for start in tl.range(0, D, BLOCK, num_stages=2 if VALUE_GROUP else 3):
         channels = BLOCK if D // BLOCK * BLOCK == D else D - start
         woven = load_codes(words + start, width, groups, first, j[None, :], c[:, None], channels, masks, D, PLANES)
         if VALUE_GROUP:
@@ -217,7 +216,7 @@ def uniform_kernel(
         tile = (key_words, key_width, groups, first, key_steps, key_offsets, key_unit, folded, group, codebooks)
         if key_width <= 4:
             products, bias = _key_products(*tile, D, BG, 2, BY_CHANNEL, KEY_LEVELS, KEY_GROUP)
-        elif key_width <= 6:
+        elif KEY_LEVELS == "gaussian" and key_width <= 6:  # elsewhere a third loop costs more than it saves
             products, bias = _key_products(*tile, D, BG, 3, BY_CHANNEL, KEY_LEVELS, KEY_GROUP)
         else:
             products, bias = _key_products(*tile, D, BG, 4, BY_CHANNEL, KEY_LEVELS, KEY_GROUP)
@@ -249,7 +248,7 @@ def uniform_kernel(
         read = (value_words, value_width, groups, first, scales, value_unit, codebooks)
         if value_width <= 4:
             accs = _add_values(decayed, p, *read, D, BG, HALF, 2, VALUE_LEVELS, VALUE_GROUP)
-        elif value_width <= 6:
+        elif VALUE_LEVELS == "gaussian" and value_width <= 6:
             accs = _add_values(decayed, p, *read, D, BG, HALF, 3, VALUE_LEVELS, VALUE_GROUP)
         else:
             accs = _add_values(decayed, p, *read, D, BG, HALF, 4, VALUE_LEVELS, VALUE_GROUP)
