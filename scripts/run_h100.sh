@@ -1,5 +1,5 @@
 #!/bin/sh
-# The GPU runs in results/, on Llama-3.1-8B's shape with random weights: about ten minutes on one H100.
+# The GPU runs in results/, on Llama-3.1-8B's shape with random weights: about seven minutes on one H100.
 # They are written under $RESULTS, or runs/. With names, only those: scripts/run_h100.sh latency kernel
 set -euf
 results=${RESULTS:-runs}
@@ -11,7 +11,6 @@ run() {
     if chosen "$name"; then python run.py "$@" model=llama31_8b model.random_weights=true out="$results/$name"; fi
 }
 run latency bench=latency bench.lengths=[4096,8192,32768,131072] bench.batches=[1,max]
-run latency_256k bench=latency bench.lengths=262144 bench.engines=[rdkv]
 run latency_512k bench=latency bench.lengths=524288 bench.engines=[rdkv] methods=[rdkv]
 run latency_plus bench=latency bench.lengths=131072 bench.engines=[rdkv] methods=[rdkv_plus]
 run ratequant_table10 experiment=ratequant_table10

@@ -1,5 +1,5 @@
 #!/bin/sh
-# The SmolLM2-135M runs in results/, which take about two hours on one CPU core. Each resumes if stopped.
+# The SmolLM2-135M runs in results/, which take about three hours on one CPU core. Each resumes if stopped.
 # They are written under $RESULTS, or runs/. With names, only those: scripts/run_small.sh ruler niah
 set -eu
 results=${RESULTS:-runs}
@@ -22,4 +22,7 @@ run ruler bench=ruler "methods=[$baselines]" budget=0.05 bench.lengths=2048 benc
 run rdkv_table1 experiment=rdkv_table1 $longbench accounting=stored
 run rdkv_table4 experiment=rdkv_table4 $longbench
 run niah bench=niah "methods=[full,rdkv,snapkv,adakv]" budget=0.05 bench.samples=2
-run fidelity bench=fidelity "methods=[$baselines]" "budgets=[0.025,0.05,0.1,0.2]" bench.samples=8
+run fidelity bench=fidelity "methods=[$baselines,rdkv_plus]" "budgets=[0.025,0.05,0.1,0.2]" bench.samples=8
+run rdkv_plus bench=ruler "methods=[full,rdkv,rdkv_plus]" bench.lengths=4096 bench.samples=5 bench.new_tokens=64
+run rdkv_plus_ablation experiment=rdkv_plus_ablation bench.lengths=2048 bench.samples=6 bench.new_tokens=44 \
+    "bench.tasks=[niah_single_2,niah_single_3,niah_multikey_1,niah_multiquery]"

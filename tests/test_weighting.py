@@ -1,12 +1,14 @@
 """The weights against their definitions, written out with full attention matrices."""
 
+import math
+
 import pytest
 import torch
 from reference import random_states, relative_error
 from tiny import tiny_model, token_ids
 
 import rdkv
-from rdkv.compress import AttentionMass, probe
+from rdkv.compress import AttentionMass, OutputError, probe
 
 
 def full_attention(states):
@@ -72,3 +74,21 @@ def test_weights_come_from_the_models_own_attention(kind, changes):
     eager = tiny_model(kind, attention="eager", **changes)(ids, output_attentions=True).attentions
     for mass, attention in zip(seen, eager, strict=True):
         assert relative_error(mass, attention[0, :, -32:].unflatten(0, (2, 2)).sum((1, 2))) < 1e-4
+
+
+@pytest.mark.parametrize("length", [1, 2, 9, 70])
+def test_output_error(length):
+    states = random_states(length)
+    q, k, v = (x.double() for x in (states.queries, states.keys, states.values))
+    logits = (q @ k.repeat_interleave(2, 0).mT * states.scale).masked_fill(
+        torch.ones(length, length).triu(1).to(q) > 0, -torch.inf
+    )
+    ages = torch.arange(length - 1, -1, -1).to(q)
+    received = (logits.softmax(-1).square() * (0.9**ages * (ages < 16))[:, None]).sum(1).view(2, 2, -1).sum(1)
+    expected = received.clone()
+    for source in range(1, length):
+        for step in range(1, min(13, length - source)):
+            expected[:, source + step] += 0.2 * math.exp(-step / 3) * received[:, source]
+    expected *= (v - v.mean(1, keepdim=True)).square().sum(2)
+    tokens = OutputError(window=16, decay=0.9, reach=3, share=0.2, recent=2)(states).tokens
+    assert torch.allclose(tokens[:, :-2].double(), expected[:, :-2], rtol=1e-3) and (tokens[:, -2:] > 1e20).all()

@@ -64,7 +64,7 @@ class Contents:
     def begin(self, layer: int, tensors: Sequence[Tensor], padding: Padding | None, scale: float) -> Callable[[], None]:
         """Allocate for each row and compressor. The returned function packs the layers that are ready."""
         rows, count, _, dim = tensors[1].shape
-        backend = resolve_backend(self.backend, tensors[1].device)
+        resolve_backend(self.backend, tensors[1].device)  # refuses before any work
         lengths = [count] * rows if padding is None else [len(real) for real in padding.real]
         if layer == 0:
             if 0 in lengths:
@@ -89,7 +89,7 @@ class Contents:
                         made.widths = Widths.of(segments, made, lengths[place // len(self.compressors)])
                     self._rows[index][place] = made
                     if len(self._rows[index]) == len(pending):
-                        self.zones[index] = Zones([self._rows[index].pop(i) for i in range(len(pending))], backend)
+                        self.zones[index] = Zones([self._rows[index].pop(i) for i in range(len(pending))], self.backend)
             if layer == len(self.windows) - 1:
                 self._plans, self._memos = [], []
 

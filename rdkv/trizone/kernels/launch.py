@@ -20,7 +20,7 @@ TILE_GROUPS = 16
 TILE_ROWS = 32
 TAIL_TOKENS = 16
 PROGRAMS_PER_SM = 8
-UNIFORM_PROGRAMS_PER_SM = 8
+UNIFORM_PROGRAMS_PER_SM = 32
 SPLIT_ROOM = 1.4  # the most splits that a head of wide codes may take, over the mean
 MOST_SPLITS = 256
 MERGE_ELEMENTS = 8192
@@ -38,9 +38,9 @@ def plan(
 
     main_programs = PROGRAMS_PER_SM if mixed or not uniform else PROGRAMS_PER_SM // 4
     main_splits = min(MOST_SPLITS, max(1, main_programs * multiprocessors(device) // (tokens * heads)))
-    # Of a row and slot. Where they number one for each multiprocessor, that runs a single head's loops.
+    # Of one row and slot. Several waves of short programs even out what the estimate of work misses.
     programs = UNIFORM_PROGRAMS_PER_SM * multiprocessors(device) // (tokens * max(1, uniform))
-    programs = min(MOST_SPLITS * heads, max(heads, programs))
+    programs = min(MOST_SPLITS // 2 * heads, max(heads, programs))
     room = math.ceil(SPLIT_ROOM * programs / heads)
     splits = main_splits + uniform * room
     parts = tokens * query_heads * len(slots) * (KEY_PLANES * width // 2 + FOLDED_EXTRA.value)

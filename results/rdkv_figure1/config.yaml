@@ -1,0 +1,312 @@
+format_version: 1
+budget: 0.025
+budget_tokens: null
+bits:
+- 0.25
+- 0.5
+- 1
+- 2
+- 3
+- 4
+- 6
+accounting: payload
+question: seen
+backend: auto
+methods:
+- rdkv
+- rdkv_evict
+- method: rdkv_quant
+  bits:
+  - 2
+  - 3
+  - 4
+  - 6
+budgets: null
+vary: {}
+data_dir: data
+seed: 42
+model:
+  _target_: rdkv.experiment.models.ModelSource
+  tokenizer: null
+  random_weights: false
+  dtype: auto
+  device: auto
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  shape:
+    of: HuggingFaceTB/SmolLM2-135M-Instruct
+    model_type: llama
+    hidden_size: 576
+    intermediate_size: 1536
+    num_hidden_layers: 30
+    num_attention_heads: 9
+    num_key_value_heads: 3
+    head_dim: 64
+    vocab_size: 49152
+    max_position_embeddings: 8192
+    tie_word_embeddings: true
+    rope_parameters:
+      rope_type: default
+      rope_theta: 100000.0
+weighting:
+  form: null
+  window: null
+  pool: null
+  norm: null
+  energy: null
+distortion:
+  beta: null
+  form: null
+  source: null
+  tokens: null
+  every: null
+  power: null
+allocator:
+  widths: null
+  key_share: null
+  unit: null
+  scope: null
+  safeguard: null
+  separate: null
+  bounded: null
+quantizer:
+  tail: null
+  group: null
+  rotate: null
+calibration:
+  path: null
+  profile: null
+  sequences: 16
+  length: 512
+  seed: 42
+  micro_batch: 4
+  dir: runs/profiles
+method:
+  _target_: rdkv.compress.preset
+  name: rdkv
+bench:
+  _target_: rdkv.bench.allocation.AllocationReport
+  path: null
+  length: 2048
+  samples: 4
+  maps: false
+resolved:
+  dtype: torch.float32
+  backend: torch
+  weights: 3334e3f7eff0fc73
+  data: 7d557bb8aa052b28
+  cells:
+  - cell: rdkv bits=0.25
+    method: rdkv
+    variant: ''
+    budget: null
+    bits: 0.25
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,2,4,8,16) key_share=0.5 unit=None scope=None
+      safeguard=0.0 separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv bits=0.5
+    method: rdkv
+    variant: ''
+    budget: null
+    bits: 0.5
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,2,4,8,16) key_share=0.5 unit=None scope=None
+      safeguard=0.0 separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv bits=1
+    method: rdkv
+    variant: ''
+    budget: null
+    bits: 1
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,2,4,8,16) key_share=0.5 unit=None scope=None
+      safeguard=0.0 separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv bits=2
+    method: rdkv
+    variant: ''
+    budget: null
+    bits: 2
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,2,4,8,16) key_share=0.5 unit=None scope=None
+      safeguard=0.0 separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv bits=3
+    method: rdkv
+    variant: ''
+    budget: null
+    bits: 3
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,2,4,8,16) key_share=0.5 unit=None scope=None
+      safeguard=0.0 separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv bits=4
+    method: rdkv
+    variant: ''
+    budget: null
+    bits: 4
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,2,4,8,16) key_share=0.5 unit=None scope=None
+      safeguard=0.0 separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv bits=6
+    method: rdkv
+    variant: ''
+    budget: null
+    bits: 6
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,2,4,8,16) key_share=0.5 unit=None scope=None
+      safeguard=0.0 separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv_evict bits=0.25
+    method: rdkv_evict
+    variant: ''
+    budget: null
+    bits: 0.25
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,16) key_share=0.5 unit=token scope=None safeguard=0.0
+      separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv_evict bits=0.5
+    method: rdkv_evict
+    variant: ''
+    budget: null
+    bits: 0.5
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,16) key_share=0.5 unit=token scope=None safeguard=0.0
+      separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv_evict bits=1
+    method: rdkv_evict
+    variant: ''
+    budget: null
+    bits: 1
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,16) key_share=0.5 unit=token scope=None safeguard=0.0
+      separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv_evict bits=2
+    method: rdkv_evict
+    variant: ''
+    budget: null
+    bits: 2
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,16) key_share=0.5 unit=token scope=None safeguard=0.0
+      separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv_evict bits=3
+    method: rdkv_evict
+    variant: ''
+    budget: null
+    bits: 3
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,16) key_share=0.5 unit=token scope=None safeguard=0.0
+      separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv_evict bits=4
+    method: rdkv_evict
+    variant: ''
+    budget: null
+    bits: 4
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,16) key_share=0.5 unit=token scope=None safeguard=0.0
+      separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv_evict bits=6
+    method: rdkv_evict
+    variant: ''
+    budget: null
+    bits: 6
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,16) key_share=0.5 unit=token scope=None safeguard=0.0
+      separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv_quant bits=2
+    method: rdkv_quant
+    variant: ''
+    budget: null
+    bits: 2
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(2,4,8,16) key_share=0.5 unit=None scope=None safeguard=0.0
+      separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv_quant bits=3
+    method: rdkv_quant
+    variant: ''
+    budget: null
+    bits: 3
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(2,4,8,16) key_share=0.5 unit=None scope=None safeguard=0.0
+      separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv_quant bits=4
+    method: rdkv_quant
+    variant: ''
+    budget: null
+    bits: 4
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(2,4,8,16) key_share=0.5 unit=None scope=None safeguard=0.0
+      separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+  - cell: rdkv_quant bits=6
+    method: rdkv_quant
+    variant: ''
+    budget: null
+    bits: 6
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(2,4,8,16) key_share=0.5 unit=None scope=None safeguard=0.0
+      separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+environment:
+  experiment: rdkv_figure1
+  arguments:
+  - experiment=rdkv_figure1
+  - model=smollm2_135m
+  - out=results/rdkv_figure1
+  commit: 690a11289f44
+  device: cpu (1 threads)
+  versions:
+    rdkv: 0.1.0
+    python: 3.11.7
+    torch: 2.13.0+cpu
+    transformers: 5.17.0
+    triton: 3.7.1
+    tokenizers: 0.23.3
+    lm_eval: 0.4.13
+    wonderwords: 3.0.1
