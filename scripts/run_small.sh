@@ -26,3 +26,4 @@ run fidelity bench=fidelity "methods=[$baselines,rdkv_plus]" "budgets=[0.025,0.0
 run rdkv_plus bench=ruler "methods=[full,rdkv,rdkv_plus]" bench.lengths=4096 bench.samples=5 bench.new_tokens=64
 run rdkv_plus_ablation experiment=rdkv_plus_ablation bench.lengths=2048 bench.samples=6 bench.new_tokens=44 \
     "bench.tasks=[niah_single_2,niah_single_3,niah_multikey_1,niah_multiquery]"
+run latency_cpu bench=latency "methods=[full,rdkv,rdkv_plus]" # on an idle machine

@@ -5,6 +5,7 @@ defaults:
   - override /bench: ruler
 methods:
   - full
+  - hqekv
   - rdkv
   - rdkv_plus
   - { label: no_spread, method: rdkv_plus, weighting.reach: 0 }

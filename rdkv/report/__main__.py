@@ -47,6 +47,8 @@ def draw_figures(root: Path, out: Path) -> None:
     runs = find_runs(root)
     out.mkdir(parents=True, exist_ok=True)
     for run in runs:
+        if run.config["model"]["random_weights"] and run.bench != "latency":
+            continue  # only its times mean anything
         drawn = [draw(run) for draw in drawers.get(run.bench, [figures.score_against_bytes])]
         if run.bench == "latency":
             drawn += [figures.latency_against_quality(run, other) for other in runs if other.bench == "ruler"]

@@ -51,9 +51,8 @@ def score_against_bytes(run: Run) -> Figures:
             for method, points in shown.sort_values("kept").groupby("method"):
                 axis.plot(points["kept"], points["score"], "o-", label=method, markersize=4)
             log_axis(axis, shown["kept"].quantile([0, 0.5, 1]), "stored share of the 16-bit cache", "{:.1%}".format)
-            axis.set(
-                ylabel=MEASURE.get(run.bench, f"{run.bench} score"), yscale="log" if run.bench in MEASURE else "linear"
-            )
+            wide = run.bench in MEASURE and shown["score"].max() > 8 * shown["score"].min() > 0
+            axis.set(ylabel=MEASURE.get(run.bench, f"{run.bench} score"), yscale="log" if wide else "linear")
         for score in full["score"] if run.bench != "fidelity" else ():
             (axis.axvline if shown["method"].is_unique else axis.axhline)(
                 score, color="black", ls=":", label="full cache"
@@ -73,7 +72,7 @@ def longbench_categories(run: Run) -> Figures:
     step = 0.8 / means.shape[1]
     for number, cell in enumerate(means):
         axis.bar([place + step * (number + 0.5) - 0.4 for place in range(len(means))], means[cell], step, label=cell)
-    axis.set_xticks(range(len(means)), means.index, fontsize=8)
+    axis.set_xticks(range(len(means)), means.index.str.replace("-document ", "-\ndocument\n"), fontsize=8)
     axis.set_ylabel("mean score")
     axis.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     yield "categories", figure
@@ -98,15 +97,12 @@ def latency(run: Run) -> Figures:
     rows = run.summary[run.summary["error"].isna()]
     single = rows[rows["batch"] == 1]
     wanted = [(single, "tpot_ms", "ms for each token, batch 1"), (single, "peak_gib", "peak GiB, batch 1")]
-    wanted += [
-        (
-            rows.loc[rows.groupby(["engine", "cell", "length"])["tokens_per_s"].idxmax()],
-            "tokens_per_s",
-            "tokens/s, best batch",
-        )
-    ]
+    ours = rows[rows["engine"] == "rdkv"]  # the stock loop is timed at batch 1 only
+    if ours["batch"].max() > 1:
+        best = ours.loc[ours.groupby(["cell", "length"])["tokens_per_s"].idxmax()]
+        wanted.append((best, "tokens_per_s", "tokens/s, best batch"))
     wanted = [panel for panel in wanted if panel[0][panel[1]].notna().any()]
-    if not wanted:
+    if len(rows) < 2:
         return
     figure, (axes,) = panels(run, len(wanted))
     for axis, (shown, column, label) in zip(axes, wanted, strict=True):
