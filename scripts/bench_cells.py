@@ -5,7 +5,6 @@ python scripts/bench_cells.py --out results/cells/summary.csv
 All runs share this process, so neither side pays for starting Python.
 """
 
-import argparse
 import sys
 import tempfile
 import time
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from measuring import make_parser, report
 
 from rdkv.bench.timing import device_name
 from rdkv.experiment import cli, runner  # noqa: F401 (imported before the clock starts)
@@ -31,8 +31,7 @@ def run(*arguments: str) -> tuple[float, pd.DataFrame]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--out", type=Path)
+    parser = make_parser(__doc__)
     args = parser.parse_args()
     together, shared = run(f"methods=[{','.join(METHODS)}]", f"budgets={list(BUDGETS)}")
     times, alone = zip(*(run(f"method={m}", f"budget={b}") for m, b in product(METHODS, BUDGETS)), strict=True)
@@ -40,10 +39,7 @@ def main() -> None:
     row = {"together_s": together, "one_by_one_s": sum(times), "speedup": sum(times) / together, "answers": len(shared)}
     row |= {"equal_predictions": equal["prediction"], "equal_scores": equal["score"]}
     table = pd.DataFrame([row]).round(1).assign(device=device_name(torch.device("cpu")))
-    print(table.to_string(index=False))
-    if args.out:
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        table.to_csv(args.out, index=False)
+    report(table, args.out)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ Caches: `flat` is rdkv on noise, and `real` has the widths of a trained model, b
 is that quantizer at a mean of 4 bits, with all heads alike or not.
 """
 
-import argparse
 import json
 import statistics
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 import torch.nn.functional as F
+from measuring import make_parser, report
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -123,10 +123,9 @@ def time_dense(length: int, batch: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[32768, 131072])
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
-    parser.add_argument("--out", type=Path)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
@@ -145,10 +144,7 @@ def main() -> None:
                 rows += [(length, batch, "16-bit", name, size, us) for name, us in time_dense(length, batch).items()]
     table = pd.DataFrame(rows, columns=["length", "batch", "cache", "kernel", "bytes", "us"]).astype({"bytes": int})
     table = table.assign(tb_per_s=table["bytes"] / table["us"] / 1e6, device=torch.cuda.get_device_name()).round(2)
-    print(table.to_string(index=False))
-    if args.out:
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        table.to_csv(args.out, index=False)
+    report(table, args.out)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ python scripts/bench_scale.py --out results/scale/summary.csv
 The model has SmolLM2-135M's shape with two layers and random weights, so that rdkv's own part shows.
 """
 
-import argparse
 import os
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import time
 from pathlib import Path
 
 import pandas as pd
+from measuring import make_parser, report
 
 RUN = [sys.executable, str(Path(__file__).parents[1] / "run.py"), "model.random_weights=true", "model.device=cpu"]
 RUN += ["model.shape.num_hidden_layers=2", "model.shape.vocab_size=512"]
@@ -36,8 +36,7 @@ def measure(arguments: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--out", type=Path)
+    parser = make_parser(__doc__)
     args = parser.parse_args()
     rows = [
         (what, n, *measure(arguments.format(n)))
@@ -49,10 +48,7 @@ def main() -> None:
         .round(1)
         .assign(device=f"{os.cpu_count()} CPU cores")
     )
-    print(table.to_string(index=False))
-    if args.out:
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        table.to_csv(args.out, index=False)
+    report(table, args.out)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ kvpress needs an older transformers, so this file runs a second time in that env
 The model runs in float32; kvpress's elements are counted at 16 bits, as they would be held on a GPU.
 """
 
-import argparse
 import json
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from measuring import make_parser, report
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,10 +60,9 @@ def run_rdkv(prompts: list[list[int]]) -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("python", help="the Python of kvpress's environment")
     parser.add_argument("--data-dir", type=Path)
-    parser.add_argument("--out", type=Path)
     args = parser.parse_args()
     from rdkv.bench import ruler, statistics, timing
 
@@ -90,10 +89,7 @@ def main() -> None:
     ]
     table = pd.DataFrame(rows, columns=["library", "method", "n", "score", "ci_low", "ci_high", "mib_held", "seconds"])
     table = table.round(2).assign(device=timing.device_name(torch.device("cpu")))
-    print(table.to_string(index=False))
-    if args.out:
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        table.to_csv(args.out, index=False)
+    report(table, args.out)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Every experiment file at a tiny size, the report, and the committed results."""
 
-import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -11,7 +10,6 @@ pytest.importorskip("lm_eval")
 
 from rdkv.report import markup
 from rdkv.report.__main__ import draw_figures, write_tables
-from rdkv.report.runs import find_runs
 
 ROOT = Path(__file__).parents[1]
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "conf/experiment").glob("*.yaml"))
@@ -77,12 +75,8 @@ def test_the_committed_tables_are_rebuilt_byte_for_byte(tmp_path):
     assert rebuilt == committed
 
 
-def test_names_stay_text(tmp_path):
+def test_names_stay_text():
     table = markup.Table("50% of a_b", pd.DataFrame({"x|y": ["[1] & $2 <b> \\no\nline"]}))
     assert markup.markdown(table).splitlines()[2:] == ["| x\\|y |", "| --- |", r"| \[1] \& \$2 \<b\> \\no line |"]
     assert r"{[}1] \& \$2 \textless{}b\textgreater{} \textbackslash{}no line \\" in markup.latex(table)
     assert r"\caption{50\% of a\_b}" in markup.latex(table)
-    shutil.copytree(ROOT / "results/ratequant_table3", tmp_path / "run")
-    summary = tmp_path / "run/summary.csv"
-    summary.write_text(summary.read_text().replace("wikitext2", "NA"))
-    assert set(find_runs(tmp_path)[0].summary["task"]) == {"NA"}

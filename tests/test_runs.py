@@ -14,6 +14,8 @@ import torch
 import yaml
 from filelock import FileLock
 
+from rdkv.report.runs import find_runs
+
 ROOT = Path(__file__).parents[1]
 RULER = "bench.tasks=[niah_single_1,vt] bench.lengths=1500 bench.samples=2 bench.new_tokens=4 budget=0.1".split()  # noqa: SIM905
 RECORD = {"context": "Le café est prêt. " * 30, "question": "Quoi ?", "answers": ["e", "é"]}
@@ -239,3 +241,17 @@ def test_help_lists_the_groups_without_loading_torch():
     )
     assert all(text in result.stdout for text in ("Examples", "ratequant", "longbench", "rdkv_table1"))
     assert " torch\n" not in result.stderr
+
+
+@pytest.mark.parametrize("name", ["=1+1", "NA", "007", "a b $c_{"])
+def test_a_files_name_stays_text(cli, name):
+    Path(f"{name}.jsonl").write_text(json.dumps(RECORD))
+    cli(*JSONL, f"bench.path='{name}.jsonl'")
+    assert (
+        find_runs(Path("out"))[0].summary["task"].tolist() == [name] and ",=" not in Path("out/summary.csv").read_text()
+    )
+
+
+def test_two_methods_with_one_name_are_refused(cli):
+    with pytest.raises(SystemExit, match="give each a label"):
+        cli(*RULER, "methods=[rdkv,{method:rdkv,allocator:greedy}]")

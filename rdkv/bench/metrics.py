@@ -34,6 +34,6 @@ def english_f1(prediction: str, answer: str) -> float:
 
 
 def contains(prediction: str, answer: str) -> float:
-    """Ignoring case, and how accents are encoded."""
-    wanted, text = (unicodedata.normalize("NFC", x).casefold() for x in (answer, prediction))
+    """Ignoring case, and how accents and spaces are encoded."""
+    wanted, text = (unicodedata.normalize("NFKC", x).casefold() for x in (answer, prediction))
     return float(wanted in text)

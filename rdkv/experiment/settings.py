@@ -131,6 +131,7 @@ def make_cells(settings: Settings, data_dir: Path | None) -> list[Cell]:
         changes = variant | (dict(_flat(entry)) if isinstance(entry, dict) else {"method": entry})
         title = " ".join(f"{key}={value}".replace(" ", "") for key, value in variant.items())
         for cell in _cells(_changed(settings, changes), title, data_dir):
-            if cells.setdefault(cell.labels["cell"], cell).compressor != cell.compressor:
+            first = cells.setdefault(cell.labels["cell"], cell)
+            if first.compressor != cell.compressor or (cell.needs_profile and first.calibration != cell.calibration):
                 raise RdkvError(f"two entries of methods are both named {cell.labels['cell']!r}; give each a label")
     return list(cells.values())

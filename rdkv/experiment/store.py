@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from rdkv.bench.base import Job, Record
 from rdkv.errors import RdkvError
-from rdkv.experiment.formats import FORMAT_VERSION, read_config
+from rdkv.experiment.formats import FORMAT_VERSION, as_csv, read_config
 from rdkv.files import write_atomically
 
 MERGE_WAIT_S = 120  # for another shard that is merging
@@ -90,8 +90,7 @@ class Store:
 
     def write_tables(self, tables: dict[str, pd.DataFrame]) -> None:
         for name, table in tables.items():
-            text = table.to_csv(index=False, float_format="%.6g", lineterminator="\n")
-            write_atomically(self.folder / f"{name}.csv", text)
+            write_atomically(self.folder / f"{name}.csv", as_csv(table))
 
 
 def _check_same_run(folder: Path, settings: dict[str, Any]) -> None:

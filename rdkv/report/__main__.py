@@ -9,9 +9,10 @@ from pathlib import Path
 import pandas as pd
 
 from rdkv.errors import RdkvError, needs_extra
+from rdkv.experiment.formats import read_table
 from rdkv.files import write_atomically
 from rdkv.report import markup, tables
-from rdkv.report.runs import find_runs, read_table
+from rdkv.report.runs import find_runs
 
 
 def _write(path: Path, found: Iterable[markup.Table]) -> None:

@@ -7,17 +7,7 @@ from typing import Any
 import pandas as pd
 
 from rdkv.errors import RdkvError
-from rdkv.experiment.formats import read_config
-from rdkv.files import reading
-
-TEXT_COLUMNS = ("model", "task", "method", "variant", "cell", "experiment")
-
-
-def read_table(path: Path) -> pd.DataFrame:
-    """Names stay text, even `NA` or `007`."""
-    with reading(path):
-        table = pd.read_csv(path, dtype=dict.fromkeys(TEXT_COLUMNS, str), keep_default_na=False, na_values=[""])
-    return table.fillna({name: "" for name in TEXT_COLUMNS})
+from rdkv.experiment.formats import read_config, read_table
 
 
 @dataclass(frozen=True)
