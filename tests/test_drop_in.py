@@ -11,13 +11,13 @@ import pytest
 import torch
 from oracle import CLOSE, oracle, run
 from reference import DEVICE, relative_error
-from tiny import left_padded, tiny_model, token_ids
+from tiny import left_padded, tiny_model, tiny_profile, token_ids
 from torch.utils._pytree import tree_map_only
 from transformers import ByT5Tokenizer, TextIteratorStreamer, pipeline
 
 import rdkv
 from rdkv import RdkvError, TriZoneCache
-from rdkv.compress import Fixed
+from rdkv.compress import PRESETS, Allocator, Fixed
 from rdkv.runtime.forward import cache_argument
 
 
@@ -316,3 +316,54 @@ def test_layers_on_two_devices(method):
         rdkv.prefill(model, ids[:, :300], cache := cache_for(model, method=method))
         logits.append(rdkv.prefill(model, ids, cache).cpu())
     assert cache.backend == "torch+triton" and relative_error(*logits) < 5 * CLOSE
+
+
+@pytest.mark.parametrize("length", [100, 99, 51, 1])
+def test_a_filled_cache_refuses_a_prompt_with_nothing_new(length):
+    model = tiny_model()
+    rdkv.prefill(model, token_ids(100), cache := cache_for(model))
+    with pytest.raises(RdkvError, match=r"at least one more.*reset"):
+        generate(model, token_ids(length + 1)[:, 1:], cache)
+    assert cache.get_seq_length() == 100
+
+
+class Spendthrift(Allocator):
+    def __call__(self, weights, distortion, rates, budget):
+        return torch.ones_like(weights, dtype=torch.long) * (len(rates) - 1)
+
+
+@pytest.mark.parametrize(
+    ("model_options", "cache_options", "generate_options", "message"),
+    [
+        ({}, {}, {"use_cache": False}, "use_cache is False"),
+        ({"attention": "flex_attention"}, {}, {}, 'attn_implementation="rdkv"'),
+        ({}, {"weighting": lambda states: torch.ones(2, 100)}, {}, "must return Weights"),
+        ({}, {"allocator": Spendthrift()}, {}, "the allocator spent"),
+    ],
+)
+def test_other_misuse_is_named(model_options, cache_options, generate_options, message):
+    model = tiny_model(**model_options)
+    with pytest.raises(RdkvError, match=message):
+        generate(model, token_ids(100), cache_for(model, **cache_options), **generate_options)
+
+
+def test_nan_in_a_later_turn_names_its_layer():
+    model = tiny_model()
+    run(model, token_ids(100), cache := cache_for(model))
+    model.model.layers[1].self_attn.v_proj.weight.data[0, 0] = torch.nan
+    with pytest.raises(RdkvError, match="layer 1 has NaN"):
+        run(model, token_ids(2), cache)
+
+
+def test_every_preset_pads_and_saves(tmp_path):
+    model, short = tiny_model(), token_ids(77, seed=2)
+    (ids, mask), profile = left_padded([token_ids(200), short]), tiny_profile(model)
+    for name in PRESETS:
+        padded, solo = (TriZoneCache(model.config, name, 0.3, profile=profile) for _ in range(2))
+        rdkv.prefill(model, ids, padded, mask)
+        rdkv.prefill(model, short, solo)
+        solo.save(tmp_path / "cache")
+        loaded, new = TriZoneCache.load(tmp_path / "cache", model.config), token_ids(2, seed=3)
+        padded.batch_select_indices(torch.tensor([1]))
+        logits = [run(model, new, x, position_ids=torch.arange(77, 79).to(new)[None]) for x in (solo, loaded, padded)]
+        assert torch.equal(logits[0], logits[1]) and relative_error(logits[2], logits[0]) < max(CLOSE, 1e-2), name

@@ -84,6 +84,8 @@ class Plan:
         if isinstance(units, HeadUnits):
             return self._add_heads(units, states, curves)
         weights = states.measure(method.weighting)
+        if not isinstance(weights, Weights) or [x.shape for x in weights] != [(heads, length), (heads, dim)]:
+            raise RdkvError(f"a weighting must return Weights of the shapes [{heads}, {length}] and [{heads}, {dim}]")
         if method.scope == "model":
             return self._add_shared_tokens(units, states, weights, curves)
         pool, priorities = heads if method.scope == "layer" else 1, units.priorities(weights.tokens)

@@ -1,6 +1,5 @@
 """The compressed cache for transformers models."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +11,12 @@ from transformers.cache_utils import Cache
 from rdkv.compress import Allocator, Budget, Distortion, Method, Profile, Quantizer, Weighting, preset
 from rdkv.errors import RdkvError
 from rdkv.runtime import saving
+from rdkv.runtime.attention import WRONG_ATTENTION
 from rdkv.runtime.compressor import Compressor
 from rdkv.runtime.contents import Contents, Widths
 from rdkv.runtime.layer import TriZoneLayer
 from rdkv.runtime.model_facts import check_shape, identity, layer_windows
+from rdkv.runtime.stock_generate import check_caller
 from rdkv.trizone.zones import Zones
 
 DEFAULT_SHARE = 0.025
@@ -82,7 +83,7 @@ class TriZoneCache(Cache):
     ) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise RdkvError(f"TriZoneCache takes model.config, not a {type(config).__name__}")
-        config = config.get_text_config(decoder=True)
+        self.config = config = config.get_text_config(decoder=True)
         self.model, self.contents = identity(config), Contents(layer_windows(config), compressors, backend, keep_widths)
         for part in (part for one in compressors if one.method for part in one.method.profiled_parts.values()):
             check_shape("the profile", part.measured.model, config)
@@ -102,11 +103,17 @@ class TriZoneCache(Cache):
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if layer_idx == 0:
-            count = key_states.shape[-2]
-            self.check_room(count)
-            if count > 1 or not self.layers[0].seen:
-                _refuse_unmarked_prompts()
+            self.check_room(key_states.shape[-2])
+        elif layer_idx >= len(self.layers):
+            raise RdkvError(f"the cache was made for another model, with {len(self.layers)} layers")
         return self.layers[layer_idx].update(key_states, value_states)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        """This is the first that a cache hears of a forward pass."""
+        check_caller()
+        if self.config._attn_implementation == "flex_attention":  # it would fail on the mask, before a `Handle` could
+            raise RdkvError(WRONG_ATTENTION)
+        return super().get_mask_sizes(query_length, layer_idx)
 
     def crop(self, tokens_to_remove: int) -> None:
         """`crop(-n)` forgets the last n tokens, which must have come after the compressed prompt."""
@@ -177,17 +184,3 @@ class TriZoneCache(Cache):
         zones = ", ".join(f"zone {name} {size:,} B" for name, size in self.zone_bytes.items())
         shape = f"layers={len(self.layers)}, rows={max(self.batch_size, 0)}, tokens={self.get_seq_length()}"
         return f"TriZoneCache({shape}, nbytes={self.nbytes:,} ({zones}), backend={self.backend!r})"
-
-
-def _refuse_unmarked_prompts() -> None:
-    """`generate` does not tell a cache where the prompt ends, so a first chunk, or a draft, would be compressed.
-
-    Nor does it pass its settings on, so they are read from its frames.
-    """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        name = frame.f_code.co_name
-        if name == "_assisted_decoding":
-            raise RdkvError("TriZoneCache does not support generate's assisted decoding or prompt lookup")
-        if name == "_prefill" and getattr(frame.f_locals.get("generation_config"), "prefill_chunk_size", None):
-            raise RdkvError("TriZoneCache does not support prefill_chunk_size; for a low peak, use rdkv.generate")

@@ -58,6 +58,15 @@ class Compressor:
             return None
         return Plan(self.method, self.budget, ACCOUNTINGS[self.accounting], layers or range(len(windows)))
 
+    def check_held(self, layers: Sequence[Row], length: int) -> None:
+        """The budget is a hard bound for a user's allocator too."""
+        packs = [pack for row in layers for pack in row.packs]
+        if packs and self.accounting == "stored" and not self.unpack:
+            heads = sum(row.tail.shape[1] for row in layers if row.packs)
+            held, most = sum(pack.nbytes for pack in packs), heads * self.budget.head_bits(length, packs[0].dim) // 8
+            if held > most:
+                raise RdkvError(f"the allocator spent {held:,} bytes, but {self.budget} allows {most:,}")
+
     def begin(self, states: LayerStates, plan: Plan | None, window: int) -> Finish:
         """Allocate now; the returned function packs."""
         states.measure(value_peak)  # first, so that it runs beside the allocation

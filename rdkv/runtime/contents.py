@@ -1,6 +1,7 @@
 """What the layers of one cache share: their storage, and the prompt on its way in."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -92,5 +93,8 @@ class Contents:
                         self.zones[index] = Zones([self._rows[index].pop(i) for i in range(len(pending))], self.backend)
             if layer == len(self.windows) - 1:
                 self._plans, self._memos = [], []
+                by_row = zip(*(zones.rows for zones in self.zones if zones), strict=True)
+                for (length, compressor), layers in zip(product(lengths, self.compressors), by_row, strict=True):
+                    compressor.check_held(layers, length)
 
         return finish

@@ -1,5 +1,6 @@
 """One layer of the cache, as transformers sees it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import CacheLayerMixin
 
+from rdkv.compress.states import LayerStates, value_peak
 from rdkv.errors import RdkvError
 from rdkv.runtime.attention import NO_DENSE_KEYS, Handle, Padding
 from rdkv.runtime.contents import Contents
@@ -74,6 +76,9 @@ class TriZoneLayer(HandleLayer):
             return prompt_attention(queries, keys, values, padding, scale, self.contents.windows[self.index])
         if len(queries) != len(zones.rows) or keys.device != zones.device or keys.dtype != zones.dtype:
             zones = self._moved_to(zones, keys)
+        # A single token on a GPU is not checked: that would wait for the device in every layer of every step.
+        if (keys.shape[1] > 1 or not keys.is_cuda) and not math.isfinite((keys + values).detach().sum()):
+            value_peak(LayerStates(queries, keys.flatten(0, 1), values.flatten(0, 1), scale, self.index))()
         if padding is None:
             output = zones.attend(queries, keys, values, scale)
         else:
