@@ -113,7 +113,9 @@ def latency(run: Run) -> Figures:
                 points["length"], points[column], style, color=colour, markersize=4, label=f"{cell}, {engine} loop"
             )
         _length_axis(axis, rows["length"])
-        axis.set(ylabel=label, **{"yscale": "log"} if column == "tokens_per_s" else {"ylim": (0, None)})
+        axis.set(
+            ylabel=label, **{"yscale": "log"} if column == "tokens_per_s" else {"ylim": (0, 1.1 * shown[column].max())}
+        )
     axes[0].legend(fontsize=8)
     yield "speed", figure
 
@@ -135,5 +137,6 @@ def latency_against_quality(timing: Run, scored: Run) -> Figures:
             axis.plot(points["tpot_ms"], points["score"], "osD^v<>P"[number % 8] + "-", label=cell)
         lengths = ", ".join(map(str, sorted(set(shared["length"]))))
         axis.set(xlabel="ms for each token, batch 1", ylabel=f"{scored.bench} score at {lengths} tokens")
+        axis.set(xlim=(0, 1.1 * shared["tpot_ms"].max()), ylim=(0, 105))
         axis.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
         yield f"against-{scored.name}", figure
