@@ -4,6 +4,7 @@ import torch
 from reference import DEVICE, dense_attention, restored
 from transformers import AttentionInterface
 
+from rdkv import TriZoneCache
 from rdkv.compress import Budget, Fixed, LayerStates, Method, Plan
 from rdkv.compress.states import Memo
 from rdkv.runtime.forward import cache_argument
@@ -14,6 +15,10 @@ CLOSE = 2e-2 if DEVICE.type == "cuda" else 1e-4  # the kernel rounds its operand
 
 def run(model, ids, cache, **options):
     return model(ids, **{cache_argument(model): cache}, **options).logits
+
+
+def cache_for(model, budget=0.2, **options):
+    return TriZoneCache(model.config, budget=budget, **{"min_tokens": 0, "distortion": Fixed()} | options)
 
 
 def _with_attention(model, attention, ids):

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from oracle import CLOSE, oracle, run
+from oracle import CLOSE, cache_for, oracle, run
 from reference import DEVICE, relative_error
 from tiny import left_padded, tiny_model, token_ids
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,10 +21,6 @@ from rdkv.runtime.forward import cache_argument
 
 def generate(model, ids, cache, **options):
     return model.generate(ids, max_new_tokens=6, do_sample=False, **{cache_argument(model): cache}, **options)
-
-
-def cache_for(model, budget=0.2, **options):
-    return TriZoneCache(model.config, budget=budget, **{"min_tokens": 0, "distortion": Fixed()} | options)
 
 
 def held_bytes(root):

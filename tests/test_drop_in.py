@@ -9,7 +9,7 @@ from random import Random
 
 import pytest
 import torch
-from oracle import CLOSE, oracle, run
+from oracle import CLOSE, cache_for, oracle, run
 from reference import DEVICE, relative_error
 from tiny import left_padded, tiny_model, tiny_profile, token_ids
 from torch.utils._pytree import tree_map_only
@@ -17,12 +17,8 @@ from transformers import ByT5Tokenizer, TextIteratorStreamer, pipeline
 
 import rdkv
 from rdkv import RdkvError, TriZoneCache
-from rdkv.compress import PRESETS, Allocator, Fixed
+from rdkv.compress import PRESETS, Allocator
 from rdkv.runtime.forward import cache_argument
-
-
-def cache_for(model, budget=0.2, **options):
-    return TriZoneCache(model.config, budget=budget, **{"min_tokens": 0, "distortion": Fixed()} | options)
 
 
 def generate(model, ids, cache, count=6, **options):

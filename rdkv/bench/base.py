@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,6 +11,7 @@ import pandas as pd
 from transformers import PreTrainedConfig
 
 from rdkv.bench.profiles import Calibration
+from rdkv.compress import Profile
 from rdkv.errors import RdkvError, check_choice, check_count
 from rdkv.runtime.cache import TriZoneCache
 from rdkv.runtime.compressor import Compressor
@@ -29,6 +31,10 @@ class Cell(NamedTuple):
     def needs_profile(self) -> bool:
         return bool(self.compressor.method and self.compressor.method.profiled_parts)
 
+    def with_profile(self, profile: Profile | None) -> "Cell":
+        method = self.compressor.method
+        return self._replace(compressor=replace(self.compressor, method=method and method.with_profile(profile)))
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -44,7 +50,7 @@ class Setup:
     def cache(self, cells: Sequence[Cell]) -> TriZoneCache:
         return TriZoneCache.of(self.config, [cell.compressor for cell in cells], self.backend)
 
-    @property
+    @cached_property
     def window(self) -> int:
         """The most tokens that the model can take after a compressed prompt."""
         sliding = layer_windows(self.config)

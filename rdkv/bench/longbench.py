@@ -57,11 +57,11 @@ def _edit_similarity(prediction: str, answer: str) -> float:
 
 
 def _classification(prediction: str, answer: str, classes: Sequence[str]) -> float:
-    named, spared = [], False
+    named, discarded = [], False
     for name in (name for name in classes if name in prediction):
         # A class that is part of the answer is discarded, but the official loop skips the one after each discard.
-        spared = not spared and name in answer and name != answer
-        if not spared:
+        discarded = not discarded and name in answer and name != answer
+        if not discarded:
             named.append(name)
     return 1 / len(named) if answer in named else 0.0
 

@@ -42,9 +42,10 @@ class Suite(Answering):
         lengths = as_list("bench.lengths", setup.window if self.lengths is None else self.lengths)
         limits = self.new_tokens if isinstance(self.new_tokens, dict) else dict.fromkeys(tasks, self.new_tokens)
         check_choice("bench.chat_template", self.chat_template, (None, True, False))
+        check_limits(samples=self.samples)
         for task, limit in limits.items():
             check_choice("task in bench.new_tokens", task, self.known_tasks)
-            check_limits(samples=self.samples, new_tokens=limit)
+            check_limits(new_tokens=limit)
         for length in lengths:
             setup.check_length(length, cells=[])
         cases = []

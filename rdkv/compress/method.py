@@ -31,7 +31,7 @@ class Method:
                 f"allocator.unit=token_channel needs quantizer=minmax and even widths, not {describe(self.quantizer)} "
                 f"and {list(self.allocator.widths)}; use allocator.unit=token"
             )
-        if self.unit in ("head", "layer") and not self.widths:
+        if self.whole_heads and not self.widths:
             raise RdkvError(f"allocator.unit={self.unit} needs allocator.widths from 2 to 8")
         if (self.unit, self.scope) == ("layer", "head"):
             raise RdkvError("allocator.unit=layer needs allocator.scope=layer or model")
@@ -45,16 +45,20 @@ class Method:
         return self.allocator.unit or ("token_channel" if self._can_mix else "token")
 
     @property
+    def whole_heads(self) -> bool:
+        """Whether all of a head's keys have one width, and all of its values."""
+        return self.unit in ("head", "layer")
+
+    @property
     def scope(self) -> str:
         """Weights that are the same within a head would cancel in a budget of that head alone."""
-        by_head = self.unit in ("head", "layer") or isinstance(self.weighting, HeadWeighting)
+        by_head = self.whole_heads or isinstance(self.weighting, HeadWeighting)
         return self.allocator.scope or ("model" if by_head else "head")
 
     @property
     def widths(self) -> tuple[int, ...]:
         """The allocator's; a whole head or layer is never evicted or left at 16 bits."""
-        whole_heads = self.unit in ("head", "layer")
-        return tuple(width for width in self.allocator.widths if 0 < width < 16 or not whole_heads)
+        return tuple(width for width in self.allocator.widths if 0 < width < 16 or not self.whole_heads)
 
     @property
     def profiled_parts(self) -> dict[str, Profiled]:
@@ -65,7 +69,7 @@ class Method:
     def needs_no_prompt(self) -> bool:
         """Whether every head's widths follow from the profile and the budget alone."""
         fixed_curves = isinstance(self.distortion, Fixed) or "distortion" in self.profiled_parts
-        by_head = self.unit in ("head", "layer") and isinstance(self.weighting, HeadWeighting)
+        by_head = self.whole_heads and isinstance(self.weighting, HeadWeighting)
         return by_head and fixed_curves and self.scope == "model"
 
     def with_profile(self, profile: Profile | None) -> "Method":

@@ -6,14 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rdkv.compress.probe import attention_received, last_queries
+from rdkv.compress.probe import probed
 from rdkv.compress.states import LayerStates
 from rdkv.compress.weighting import PROTECTED, AttentionMass, Weights
 from rdkv.errors import check_choice, check_count, check_range
-
-
-def _received(states: LayerStates, window: int, decay: float, squared: bool) -> Tensor:
-    return attention_received(last_queries(states, window), states.keys, states.scale, decay, squared)
 
 
 def _distances(states: LayerStates) -> Tensor:
@@ -55,9 +51,7 @@ class OutputError:
             check_choice(f"weighting.{name}", getattr(self, name), (True, False))
 
     def __call__(self, states: LayerStates) -> Weights:
-        tokens = spread_forward(
-            states.measure(_received, self.window, self.decay, self.squared), self.reach, self.share
-        )
+        tokens = spread_forward(states.measure(probed, self.window, self.decay, self.squared), self.reach, self.share)
         if self.by_value:
             tokens = tokens * states.measure(_distances)
         is_recent = torch.arange(tokens.shape[1], 0, -1, device=tokens.device) <= self.recent

@@ -37,7 +37,7 @@ def price_units(
 ) -> TokenUnits | HeadUnits:
     """Refuses a budget below the least that the method can store, and names that least."""
     head_bits, whole = budget.head_bits(length, dim), dense_bits(length, dim)
-    kind = HeadUnits if method.unit in ("head", "layer") else TokenUnits
+    kind = HeadUnits if method.whole_heads else TokenUnits
     units = kind(method, accounting, head_bits, length, dim)
     if head_bits >= min(units.least, whole):
         return units

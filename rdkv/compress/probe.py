@@ -35,3 +35,8 @@ def attention_received(probes: Tensor, keys: Tensor, scale: float, decay: float 
         attention = logits.softmax(-1)
         sums.append(counts @ (attention.square_() if squared else attention))
     return torch.cat(sums)
+
+
+def probed(states: LayerStates, window: int, decay: float = 1.0, squared: bool = False) -> Tensor:
+    """`attention_received` from the prompt's last `window` queries, as a part for `states.measure`."""
+    return attention_received(last_queries(states, window), states.keys, states.scale, decay, squared)

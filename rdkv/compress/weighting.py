@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rdkv.compress.probe import attention_received, last_queries
+from rdkv.compress.probe import last_queries, probed
 from rdkv.compress.states import LayerStates
 from rdkv.devices import constant
 from rdkv.errors import RdkvError, check_choice, check_count
@@ -33,10 +33,6 @@ def moving_average(weights: Tensor, width: int) -> Tensor:
 def _spread(x: Tensor, dim: int) -> Tensor:
     low, high = x.aminmax(dim=dim)
     return high.float() - low.float()
-
-
-def _mass(states: LayerStates, window: int) -> Tensor:
-    return attention_received(last_queries(states, window), states.keys, states.scale)
 
 
 def _channel_norms(states: LayerStates, window: int) -> Tensor:
@@ -72,7 +68,7 @@ class AttentionMass:
     def __call__(self, states: LayerStates) -> Weights:
         _, length, dim = states.keys.shape
         _, group, window, _ = last_queries(states, self.window).shape
-        mass, norms = states.measure(_mass, self.window), states.measure(_channel_norms, self.window)
+        mass, norms = states.measure(probed, self.window), states.measure(_channel_norms, self.window)
         if self.form == "paper":
             return Weights(
                 moving_average(mass, self.pool) * _spread(states.values, 2),
@@ -94,7 +90,7 @@ class SnapKV:
         _check_probe(self.window, self.pool)
 
     def __call__(self, states: LayerStates) -> Weights:
-        mass = states.measure(_mass, self.window)
+        mass = states.measure(probed, self.window)
         tokens = torch.full_like(mass, PROTECTED)
         if mass.shape[1] > self.window:
             tokens[:, : -self.window] = F.avg_pool1d(mass[:, : -self.window], self.pool, 1, self.pool // 2)

@@ -5,8 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -18,7 +18,9 @@ from tqdm import tqdm
 import rdkv
 from rdkv.bench.base import Benchmark, Cell, Job, Record, Setup
 from rdkv.bench.data import fingerprint
+from rdkv.bench.profiles import Calibration
 from rdkv.bench.timing import device_name
+from rdkv.compress import Quantizer
 from rdkv.compress.method import PARTS
 from rdkv.errors import RdkvError, check_choice, check_count
 from rdkv.experiment.models import ModelSource
@@ -125,15 +127,15 @@ def _resolved(setup: Setup, source: ModelSource, jobs: Sequence[Job]) -> Record:
 
 def _with_profiles(setup: Setup, model: Any, model_key: Any) -> list[Cell]:
     """One calibration serves all the cells that share its settings."""
-    cells = list(setup.cells)
-    for calibration in dict.fromkeys(cell.calibration for cell in cells if cell.needs_profile):
-        sharing = [(i, cell) for i, cell in enumerate(cells) if cell.needs_profile and cell.calibration == calibration]
-        methods = {i: cell.compressor.method for i, cell in sharing if cell.compressor.method}
-        quantizers = list(dict.fromkeys(method.quantizer for method in methods.values()))
-        profile = calibration.load_or_measure(model, model_key, setup.load_tokenizer(), quantizers)
-        for i, method in methods.items():
-            cells[i] = cells[i]._replace(compressor=replace(cells[i].compressor, method=method.with_profile(profile)))
-    return cells
+    quantizers: dict[Calibration, dict[Quantizer, None]] = defaultdict(dict)  # in order, without repeats
+    for _, compressor, calibration in setup.cells:
+        if compressor.method and compressor.method.profiled_parts:
+            quantizers[calibration][compressor.method.quantizer] = None
+    profiles = {
+        calibration: calibration.load_or_measure(model, model_key, setup.load_tokenizer(), list(needed))
+        for calibration, needed in quantizers.items()
+    }
+    return [cell.with_profile(profiles.get(cell.calibration)) for cell in setup.cells]
 
 
 def _labelled(summary: pd.DataFrame, settings: Settings, model: str, bench: str) -> pd.DataFrame:

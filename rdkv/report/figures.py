@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from rdkv.bench.longbench_tasks import CATEGORIES
 from rdkv.report.runs import Run
-from rdkv.report.tables import MEASURE, with_averages
+from rdkv.report.tables import MEASURE, overall
 
 Figures = Iterator[tuple[str, Figure]]
 
@@ -35,8 +35,8 @@ def _length_axis(axis: Any, lengths: pd.Series) -> None:
 
 def score_against_bytes(run: Run) -> Figures:
     """A panel for each variant, at the longest length, over all tasks."""
-    rows = with_averages(run.summary)
-    rows = rows[(rows["task"] == rows["task"].iloc[-1]) & (rows["length"] == rows["length"].max())]
+    rows = overall(run.summary)
+    rows = rows[rows["length"] == rows["length"].max()]
     full, rows = rows[rows["method"] == "full"], rows[rows["method"] != "full"].dropna(subset="score")
     if rows.empty:
         return
@@ -95,6 +95,8 @@ def needle_maps(run: Run) -> Figures:
 
 def latency(run: Run) -> Figures:
     rows = run.summary[run.summary["error"].isna()]
+    if len(rows) < 2:
+        return
     single = rows[rows["batch"] == 1]
     wanted = [(single, "tpot_ms", "ms for each token, batch 1"), (single, "peak_gib", "peak GiB, batch 1")]
     ours = rows[rows["engine"] == "rdkv"]  # the stock loop is timed at batch 1 only
@@ -102,8 +104,6 @@ def latency(run: Run) -> Figures:
         best = ours.loc[ours.groupby(["cell", "length"])["tokens_per_s"].idxmax()]
         wanted.append((best, "tokens_per_s", "tokens/s, best batch"))
     wanted = [panel for panel in wanted if panel[0][panel[1]].notna().any()]
-    if len(rows) < 2:
-        return
     figure, (axes,) = panels(run, len(wanted))
     for axis, (shown, column, label) in zip(axes, wanted, strict=True):
         for (engine, cell), points in shown.sort_values("length").groupby(["engine", "cell"]):
@@ -122,15 +122,9 @@ def latency(run: Run) -> Figures:
 
 def latency_against_quality(timing: Run, scored: Run) -> Figures:
     """For the cells and lengths that two runs of one model share."""
-    scores, times = (
-        with_averages(scored.summary),
-        timing.summary.assign(model=timing.summary["model"].str.removesuffix("-random")),
-    )
-    scores, times = (
-        scores[scores["task"] == scores["task"].iloc[-1]],
-        times[(times["engine"] == "rdkv") & (times["batch"] == 1)],
-    )
-    shared = scores.merge(times, on=["model", "accounting", "cell", "length"])
+    times = timing.summary.assign(model=timing.summary["model"].str.removesuffix("-random"))
+    times = times[(times["engine"] == "rdkv") & (times["batch"] == 1)]
+    shared = overall(scored.summary).merge(times, on=["model", "accounting", "cell", "length"])
     if shared["cell"].nunique() > 1:
         figure, ((axis,),) = panels(timing, 1)
         for number, (cell, points) in enumerate(shared.groupby("cell", sort=False)):

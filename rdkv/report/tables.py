@@ -39,6 +39,12 @@ def with_averages(summary: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([summary, averages.reset_index()], ignore_index=True)
 
 
+def overall(summary: pd.DataFrame) -> pd.DataFrame:
+    """The rows of the mean over tasks, or of the only task."""
+    rows = with_averages(summary)
+    return rows[rows["task"] == rows["task"].iloc[-1]]
+
+
 def _long(rows: pd.DataFrame, source: str, text: pd.Series) -> pd.DataFrame:
     columns = {"source": source, "model": rows["model"], "method": method_labels(rows), "budget": budget_labels(rows)}
     return pd.DataFrame(columns | {"length": rows["length"], "task": rows["task"], "text": text})
@@ -70,7 +76,7 @@ def _scores(run: Run, published: pd.DataFrame) -> Iterator[Table]:
     ours, sizes = _long(rows, "measured", score), "/".join(map(str, sorted(set(run.summary["n"]))))
     what = f"{MEASURE.get(run.bench, 'Score')} on {run.bench}. Measured: {run.caption}; n = {sizes} for each cell."
     yield Table(what, _wide(pd.concat([ours, _published(published)]) if len(published) else ours))
-    kept = rows[rows["task"] == rows["task"].iloc[-1]]
+    kept = overall(run.summary)
     yield Table("Stored share of the 16-bit cache.", _wide(_long(kept, "measured", kept["kept"].map("{:.2%}".format))))
     gaps = run.table("paired")
     gaps = gaps[gaps["task"] == rows["task"].iloc[-1]]

@@ -177,7 +177,7 @@ class TriZoneCache(Cache):
     def load(cls, path: str | Path, config: PreTrainedConfig, backend: str = "auto") -> "TriZoneCache":
         """The cache moves to the model's device when it is first used."""
         cache = cls.of(config, [], backend)
-        saving.load(Path(path), config.get_text_config(decoder=True), cache.contents, cache.layers)
+        saving.load(Path(path), cache.config, cache.contents, cache.layers)
         return cache
 
     def __repr__(self) -> str:
