@@ -1,5 +1,5 @@
 #!/bin/sh
-# The SmolLM2-135M runs in results/, which take about three hours on one CPU core. Each resumes if stopped.
+# The SmolLM2 runs in results/, which take about eight hours on one CPU core. Each resumes if stopped.
 # They are written under $RESULTS, or runs/. With names, only those: scripts/run_small.sh ruler niah
 set -eu
 results=${RESULTS:-runs}
@@ -7,10 +7,11 @@ wanted=" $* "
 run() {
     name=$1
     shift
-    case "$wanted" in "  " | *" $name "*) python run.py "$@" model=smollm2_135m out="$results/$name" ;; esac
+    case "$wanted" in "  " | *" $name "*) python run.py "$@" model="$model" out="$results/$name" ;; esac
 }
+model=smollm2_135m
 baselines=full,rdkv,snapkv,adakv,think,snap_zip,streaming_llm,hqekv
-longbench="budget_tokens=128 bench.samples=4 bench.lengths=2048 bench.new_tokens={gov_report:96,qmsum:96,multi_news:96}"
+longbench="bench.samples=4 bench.lengths=2048 bench.new_tokens={gov_report:96,qmsum:96,multi_news:96}"
 set -f
 run ratequant_table3 experiment=ratequant_table3 bench.samples=16 bench.stride=null
 run ratequant_table17 experiment=ratequant_table17 bench.samples=16 bench.stride=null
@@ -19,11 +20,17 @@ run ratequant_figure4 experiment=ratequant_figure4
 run rdkv_figure1 experiment=rdkv_figure1
 run rdkv_figure7 experiment=rdkv_figure7 bench.length=1024
 run ruler bench=ruler "methods=[$baselines]" budget=0.05 bench.lengths=2048 bench.samples=20 bench.new_tokens=64
-run rdkv_table1 experiment=rdkv_table1 $longbench accounting=stored
-run rdkv_table4 experiment=rdkv_table4 $longbench
+run rdkv_table1 experiment=rdkv_table1 budget_tokens=128 $longbench accounting=stored
+run rdkv_table4 experiment=rdkv_table4 budget_tokens=128 $longbench
 run niah bench=niah "methods=[full,rdkv,snapkv,adakv]" budget=0.05 bench.samples=2
-run fidelity bench=fidelity "methods=[$baselines,rdkv_plus]" "budgets=[0.025,0.05,0.1,0.2]" bench.samples=8
-run rdkv_plus bench=ruler "methods=[full,rdkv,rdkv_plus]" bench.lengths=4096 bench.samples=5 bench.new_tokens=64
-run rdkv_plus_ablation experiment=rdkv_plus_ablation bench.lengths=2048 bench.samples=6 bench.new_tokens=44 \
-    "bench.tasks=[niah_single_2,niah_single_3,niah_multikey_1,niah_multiquery]"
+run fidelity bench=fidelity "methods=[$baselines]" "budgets=[0.025,0.05,0.1,0.2]" bench.samples=8
 run latency_cpu bench=latency "methods=[full,rdkv,rdkv_plus]" # on an idle machine
+
+half=model.dtype=bfloat16
+ruler="bench=ruler bench.lengths=4096 bench.samples=10 bench.new_tokens=64"
+for size in 135m 360m; do
+    model=smollm2_$size
+    run plus_kl_$size $half experiment=rdkv_plus_fidelity
+    run plus_ruler_$size $half $ruler "methods=[full,rdkv,rdkv_plus]"
+    run plus_longbench_$size $half bench=longbench $longbench "methods=[full,rdkv,rdkv_plus]" "budgets=[0.025,0.1]"
+done

@@ -1,5 +1,5 @@
 _target_: rdkv.bench.likelihood.Wikitext
-tasks: [wikitext2] # any other name is read from data_dir/corpora/<name>.txt
+tasks: [wikitext2] # or lcc (code) or needles (retrieval); any other name is read from data_dir/corpora/<name>.txt
 path: null # any text file, instead
 lengths: [2048] # of a window
 samples: 16 # windows, from the start of the text; null is all

@@ -12,7 +12,7 @@ from torch import Tensor
 from rdkv.bench import data
 from rdkv.bench.base import Benchmark, Cell, Job, Record, Setup, nested_table
 from rdkv.bench.cells import kept_shares
-from rdkv.bench.likelihood import corpus, windows
+from rdkv.bench.texts import corpus, windows
 from rdkv.compress import AttentionMass, Budget, Calibrated, LayerStates, Method, MinMax, Weights, continuous_widths
 from rdkv.compress.allocator import WIDTHS
 from rdkv.errors import check_count

@@ -6,7 +6,6 @@ The prefill's own logits never read the cache, so none of them is scored.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,12 +16,12 @@ from torch import Tensor
 from rdkv.bench import data
 from rdkv.bench.base import Cell, Job, Record, Setup, as_list, check_limits
 from rdkv.bench.cells import kept_shares, run_cells
-from rdkv.bench.prompts import encode, with_bos
 from rdkv.bench.scored import Scored
 from rdkv.bench.statistics import Estimate, mean_of_means
+from rdkv.bench.texts import RETRIEVAL, answered_prompts, corpus, windows
 from rdkv.compress import Budget
-from rdkv.errors import RdkvError, check_count
-from rdkv.files import read_text, user_path
+from rdkv.errors import check_count
+from rdkv.files import user_path
 from rdkv.runtime.cache import TriZoneCache
 from rdkv.runtime.compressor import Compressor
 from rdkv.runtime.forward import cache_argument
@@ -39,25 +38,6 @@ def log_probabilities(model: Any, tokens: Sequence[int], cache: TriZoneCache) ->
     for fed, following in zip(ids[:-1].split(at_once), ids[1:].split(at_once), strict=True):
         logits = model(fed.expand(cache.batch_size, -1), use_cache=True, **{cache_argument(model): cache}).logits
         yield logits.log_softmax(-1, dtype=torch.float32), following.to(logits.device)
-
-
-def corpus(task: str, path: str | None, data_dir: Path | None) -> str:
-    if path:
-        return read_text(user_path(path))
-    if task == "wikitext2":
-        return data.wikitext(data_dir, "test")
-    if data_dir is None:
-        raise RdkvError(f"the corpus {task} is read from data_dir/corpora/{task}.txt; set data_dir, or give bench.path")
-    return read_text(data_dir / f"corpora/{task}.txt")
-
-
-def windows(tokenizer: Any, text: str, length: int, stride: int | None, most: int | None) -> list[list[int]]:
-    """From the start of the text, each with the tokenizer's start token if it has one. A remainder is dropped."""
-    tokens, start = encode(tokenizer, text), with_bos(tokenizer, [])
-    size = length - len(start)
-    if len(tokens) < size:
-        raise RdkvError(f"the text has {len(tokens)} tokens, fewer than one window of {length}; lower bench.lengths")
-    return [start + tokens[at : at + size] for at in range(0, len(tokens) - size + 1, stride or size)[:most]]
 
 
 @dataclass(frozen=True)
@@ -83,15 +63,19 @@ class Likelihood(Scored):
             check_count(f"with bench.scored={self.scored}, a length", length, least=self.scored + 2)
             setup.check_length(length, length - self.scored - 1)
         for task in [user_path(self.path).stem] if self.path else as_list("bench.tasks", self.tasks):
-            text = corpus(task, self.path, setup.data_dir)
+            text = None if task == RETRIEVAL and not self.path else corpus(task, self.path, setup.data_dir)
             for length in lengths:
-                for number, tokens in enumerate(windows(tokenizer, text, length, self.stride, self.samples)):
+                if text is None:
+                    found = answered_prompts(setup, tokenizer, length, self.scored, self.samples)
+                else:
+                    found = [(one, self.scored) for one in windows(tokenizer, text, length, self.stride, self.samples)]
+                for number, (tokens, scored) in enumerate(found):
                     key = {"task": task, "length": length, "sample": number}
-                    jobs.append(Job(key, partial(self._run, setup, tokens), data.fingerprint(tokens)))
+                    jobs.append(Job(key, partial(self._run, setup, tokens, scored), data.fingerprint(tokens)))
         return jobs
 
-    def _run(self, setup: Setup, tokens: list[int], model: Any, cells: Sequence[Cell]) -> list[Record]:
-        prefix = len(tokens) - self.scored - 1
+    def _run(self, setup: Setup, tokens: list[int], scored: int, model: Any, cells: Sequence[Cell]) -> list[Record]:
+        prefix = len(tokens) - scored - 1
 
         def measure(cells: Sequence[Cell]) -> list[Record]:
             compressors = [cell.compressor for cell in cells]
@@ -114,7 +98,9 @@ class Likelihood(Scored):
         return run_cells(measure, cells, setup, len(tokens), prefix)
 
     def summarize(self, records: pd.DataFrame) -> pd.DataFrame:
-        return super().summarize(records).assign(protocol=f"compressed prefix; last {self.scored} tokens scored")
+        summary = super().summarize(records).assign(protocol=f"compressed prefix; last {self.scored} tokens scored")
+        summary.loc[(summary["task"] == RETRIEVAL) & (not self.path), "protocol"] = "compressed prompt; answer scored"
+        return summary
 
 
 class Fidelity(Likelihood):

@@ -96,7 +96,8 @@ class LongBench(Suite):
     default_tasks = tuple(task for task in TASKS if task not in CHINESE)
     fields = {"input": str, "context": str, "answers": list}
 
-    def file(self, task: str, data_dir: Path | None) -> Any:
+    @staticmethod
+    def file(task: str, data_dir: Path | None) -> Any:
         if data_dir:
             return data.local_files(data_dir, f"longbench/data/{task}.jsonl")[0]
         return zipfile.Path(data.hub_file("zai-org/LongBench", "data.zip"), f"data/{task}.jsonl")

@@ -1,7 +1,7 @@
 """Means with 95 % intervals, for one cell and for the difference of two."""
 
 from collections.abc import Callable, Sequence
-from itertools import combinations
+from itertools import combinations, permutations
 
 import numpy as np
 import pandas as pd
@@ -49,15 +49,26 @@ def summarize_cells(
 
 
 def paired(records: pd.DataFrame, scale: float) -> pd.DataFrame:
-    """`cell` minus `other` on the samples that both scored, for cells at one budget and against the full cache."""
-    budgets = records.drop_duplicates("cell").set_index("cell")[BUDGET_COLUMNS].fillna(0)
+    """`cell` minus `other` on the samples that both scored.
+
+    Cells are paired with the full cache, with all at their budget, and with other methods at twice their budget.
+    """
+    cells = records.drop_duplicates("cell").set_index("cell")
+    budgets, methods = cells[BUDGET_COLUMNS].astype(float).fillna(0), cells["method"]
     pairs = [
-        (a, b) for a, b in combinations(budgets.index, 2) if "full" in (a, b) or budgets.loc[a].equals(budgets.loc[b])
+        (b, a) if a == "full" else (a, b)
+        for a, b in combinations(cells.index, 2)
+        if "full" in (a, b) or budgets.loc[a].equals(budgets.loc[b])
+    ]
+    pairs += [
+        (a, b)
+        for a, b in permutations(cells.index.drop("full", errors="ignore"), 2)
+        if methods[a] != methods[b] and budgets.loc[b].equals(2 * budgets.loc[a])
     ]
     rows = []
     for length, group in records.groupby("length", sort=False):
         scores = group.pivot(index=["task", "sample"], columns="cell", values="score").astype(float) * scale
-        for cell, other in ((b, a) if a == "full" else (a, b) for a, b in pairs):
+        for cell, other in pairs:
             gaps = {task: [x.to_numpy()] for task, x in (scores[cell] - scores[other]).dropna().groupby("task")}
             if len(gaps) > 1:
                 gaps["average"] = [one for (one,) in gaps.values()]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rdkv.compress.probe import probed
+from rdkv.compress.probe import probed, probed_ahead
 from rdkv.compress.states import LayerStates
 from rdkv.compress.weighting import PROTECTED, AttentionMass, Weights
 from rdkv.errors import check_choice, check_count, check_range
@@ -32,16 +32,18 @@ def spread_forward(weights: Tensor, reach: float, share: float) -> Tensor:
 class OutputError:
     """docs/rdkv_plus.md derives it. With `reach=0`, `squared=false`, `by_value=false` and so on, each step is off."""
 
-    window: int = 128
-    decay: float = 0.97
-    reach: float = 12.0
-    share: float = 0.05
+    window: int = 32
+    earlier: int = 96
+    decay: float = 1.0
+    reach: float = 16.0
+    share: float = 0.02
     squared: bool = True
     by_value: bool = True
     recent: int = 8
 
     def __post_init__(self) -> None:
         check_count("weighting.window", self.window)
+        check_count("weighting.earlier", self.earlier, least=0)
         check_count("weighting.recent", self.recent, least=0)
         check_range("weighting.decay", self.decay, 0, 1, "what a query counts for beside the next one")
         check_range("weighting.share", self.share, 0, 1, "the part of a token's weight that the next one gets")
@@ -50,8 +52,14 @@ class OutputError:
         for name in ("squared", "by_value"):
             check_choice(f"weighting.{name}", getattr(self, name), (True, False))
 
+    def attention(self, states: LayerStates) -> Tensor:
+        """What each token can expect from the queries to come, [H, T]."""
+        if self.earlier and states.frequencies is not None:
+            return states.measure(probed_ahead, self.window, self.earlier, self.decay, self.squared)
+        return states.measure(probed, self.window + self.earlier, self.decay, self.squared)
+
     def __call__(self, states: LayerStates) -> Weights:
-        tokens = spread_forward(states.measure(probed, self.window, self.decay, self.squared), self.reach, self.share)
+        tokens = spread_forward(self.attention(states), self.reach, self.share)
         if self.by_value:
             tokens = tokens * states.measure(_distances)
         is_recent = torch.arange(tokens.shape[1], 0, -1, device=tokens.device) <= self.recent

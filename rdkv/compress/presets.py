@@ -21,7 +21,7 @@ def _uniform(quantizer: Quantizer, separate: bool = False) -> Method:
 PRESETS: dict[str, Method | None] = {
     "full": None,  # no compression
     "rdkv": Method(),
-    "rdkv_plus": Method(OutputError(), Calibrated(power=2), WaterFilling((0, 2, 4, 8), scope="model")),
+    "rdkv_plus": Method(OutputError(), allocator=WaterFilling((0, 2, 4, 8), scope="model")),
     "ratequant": Method(Gradient(), FITTED, Greedy(QUANTIZE, unit="head", bounded=True), TurboQuant()),
     # RDKV's ablations
     "rdkv_evict": Method(allocator=WaterFilling(EVICT, unit="token")),

@@ -18,7 +18,7 @@ CHUNKS = 64  # programs for each head
 def probe_kernel(
     probes, keys, log_totals, received, head_stride, token_stride, scale, log_decay, length, window, count, span,
     D: tl.constexpr, BD: tl.constexpr, TILE: tl.constexpr, PROBES: tl.constexpr, CHUNKS: tl.constexpr,
-    SECOND_PASS: tl.constexpr, POWER: tl.constexpr,
+    SECOND_PASS: tl.constexpr, POWER: tl.constexpr, CAUSAL: tl.constexpr,
 ):  # fmt: skip
     """The first pass gives each chunk's softmax total; the second sums the probabilities over the probes."""
     chunk, head, block = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2)
@@ -39,7 +39,7 @@ def probe_kernel(
         t = first + tl.arange(0, TILE)
         at = keys + head * head_stride + t[:, None].to(tl.int64) * token_stride + d[None, :]
         logits = dot(tl.load(at, (t < length)[:, None] & (d < D)[None, :], 0.0), queries, None) * (scale * LOG2_E)
-        logits = tl.where(t[:, None] <= position[None, :], logits, float("-inf"))
+        logits = tl.where(t[:, None] <= (position[None, :] if CAUSAL else length - 1), logits, float("-inf"))
         if SECOND_PASS:
             mass = tl.sum(tl.exp2(POWER * (logits - peak[None, :])) * total[None, :], 1)
             tl.store(received + block_index * length + t, mass, t < length)
@@ -51,7 +51,7 @@ def probe_kernel(
         tl.store(slots + chunk * PROBES, peak + tl.log2(tl.maximum(total, 1e-30)))
 
 
-def attention_received(probes: Tensor, keys: Tensor, scale: float, decay: float, squared: bool) -> Tensor:
+def attention_received(probes: Tensor, keys: Tensor, scale: float, decay: float, squared: bool, causal: bool) -> Tensor:
     heads, group, window, dim = probes.shape
     length, count = keys.shape[1], group * window
     blocks, span = -(-count // PROBES), -(-length // (CHUNKS * TILE)) * TILE
@@ -62,6 +62,7 @@ def attention_received(probes: Tensor, keys: Tensor, scale: float, decay: float,
         for second_pass in (False, True):
             probe_kernel[CHUNKS, heads, blocks](
                 probes, keys, log_totals, received, *keys.stride()[:2], scale, math.log2(decay), length, window, count,
-                span, dim, max(16, next_power_of_2(dim)), TILE, PROBES, CHUNKS, second_pass, 1 + squared, num_stages=2,
+                span, dim, max(16, next_power_of_2(dim)), TILE, PROBES, CHUNKS, second_pass, 1 + squared, causal,
+                num_stages=2,
             )  # fmt: skip
     return received[:, 0] if blocks == 1 else received.sum(1)

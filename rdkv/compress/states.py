@@ -38,6 +38,7 @@ class LayerStates:
     scale: float  # multiplies q.k before the softmax
     layer: int = 0
     prompt_memo: Memo = field(default_factory=Memo, repr=False)  # shared by all layers of this prompt
+    frequencies: Tensor | None = None  # [pairs]: RoPE turns channels c and c + pairs by this much a token; or unknown
     _memo: Memo = field(default_factory=Memo, repr=False)
 
     def measure(self, part: Callable[..., T], *args: Any) -> T:

@@ -15,7 +15,7 @@ from rdkv.runtime.attention import WRONG_ATTENTION
 from rdkv.runtime.compressor import Compressor
 from rdkv.runtime.contents import Contents, Widths
 from rdkv.runtime.layer import TriZoneLayer
-from rdkv.runtime.model_facts import check_shape, identity, layer_windows
+from rdkv.runtime.model_facts import check_shape, identity
 from rdkv.runtime.stock_generate import check_caller
 from rdkv.trizone.zones import Zones
 
@@ -84,7 +84,7 @@ class TriZoneCache(Cache):
         if not isinstance(config, PreTrainedConfig):
             raise RdkvError(f"TriZoneCache takes model.config, not a {type(config).__name__}")
         self.config = config = config.get_text_config(decoder=True)
-        self.model, self.contents = identity(config), Contents(layer_windows(config), compressors, backend, keep_widths)
+        self.model, self.contents = identity(config), Contents(config, compressors, backend, keep_widths)
         for part in (part for one in compressors if one.method for part in one.method.profiled_parts.values()):
             check_shape("the profile", part.measured.model, config)
             self.contents.weights = self.contents.profile_weights = part.measured.model["weights"]

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from rdkv.compress import Allocation, LayerStates, Plan
 from rdkv.compress.states import Memo
 from rdkv.errors import RdkvError, check_choice
 from rdkv.runtime.attention import Padding
 from rdkv.runtime.compressor import Compressor
-from rdkv.runtime.model_facts import weights_mark
+from rdkv.runtime.model_facts import layer_windows, rope_frequencies, weights_mark
 from rdkv.trizone.zones import BACKENDS, Row, Zones, resolve_backend
 
 
@@ -40,9 +41,12 @@ class Widths(NamedTuple):
 
 
 class Contents:
-    def __init__(self, windows: list[int], compressors: Sequence[Compressor], backend: str, keep_widths: bool) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, compressors: Sequence[Compressor], backend: str, keep_widths: bool
+    ) -> None:
         check_choice("backend", backend, BACKENDS)
-        self.windows, self.compressors, self.backend, self.keep_widths = windows, compressors, backend, keep_widths
+        self.config, self.windows = config, layer_windows(config)
+        self.compressors, self.backend, self.keep_widths = compressors, backend, keep_widths
         self.profile_weights: str | None = None  # the mark of the model that a profile was measured on
         self.reset()
 
@@ -51,7 +55,7 @@ class Contents:
         self.weights, self._model = self.profile_weights, 0
         self._rows: list[dict[int, Row]] = [{} for _ in self.windows]
         self._plans: list[Plan | None] = []
-        self._memos: list[Memo] = []
+        self._shared: list[tuple[Memo, Tensor | None]] = []  # by the layers of a row: a memo, and RoPE
 
     def bind(self, attention: nn.Module) -> None:
         """Note whose first layer this is, and refuse any other model's."""
@@ -73,12 +77,12 @@ class Contents:
             if not self.compressors:
                 raise RdkvError("a loaded cache has no method, so it cannot take a new prompt; make a new TriZoneCache")
             self._plans = [one.plan(self.windows, length, dim) for length in lengths for one in self.compressors]
-            self._memos = [Memo() for _ in lengths]
+            self._shared = [(Memo(), rope_frequencies(self.config, max(lengths))) for _ in lengths]
         pending: list[Any] = []
         for row in range(rows):
             real = slice(None) if padding is None else padding.real[row].to(tensors[1].device)
             q, k, v = (x[row, real].detach().transpose(0, 1) for x in tensors)
-            states = LayerStates(q, k, v, scale, layer, self._memos[row])
+            states = LayerStates(q, k, v, scale, layer, *self._shared[row])
             for compressor in self.compressors:
                 pending.append(compressor.begin(states, self._plans[len(pending)], self.windows[layer]))
 
@@ -92,7 +96,7 @@ class Contents:
                     if len(self._rows[index]) == len(pending):
                         self.zones[index] = Zones([self._rows[index].pop(i) for i in range(len(pending))], self.backend)
             if layer == len(self.windows) - 1:
-                self._plans, self._memos = [], []
+                self._plans, self._shared = [], []
                 by_row = zip(*(zones.rows for zones in self.zones if zones), strict=True)
                 for (length, compressor), layers in zip(product(lengths, self.compressors), by_row, strict=True):
                     compressor.check_held(layers, length)

@@ -4,17 +4,32 @@ import hashlib
 import json
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.cache_utils import get_layer_types_and_kwargs
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rdkv.errors import RdkvError
 
 SHAPE = ("model_type", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "hidden_size", "vocab_size")
+# Every layer of these turns the first half of its rotary channels against the second.
+PLAIN_ROPE = ("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 
 
 def head_size(config: PreTrainedConfig) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def rope_frequencies(config: PreTrainedConfig, length: int) -> Tensor | None:
+    """The angle a token of each pair of channels, in a prompt of this length; None for other kinds of model."""
+    if config.model_type not in PLAIN_ROPE:
+        return None
+    rope = config.rope_parameters
+    if rope["rope_type"] != "default":
+        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, seq_len=length)[0]
+    channels = int(head_size(config) * rope.get("partial_rotary_factor", 1))
+    return rope["rope_theta"] ** (torch.arange(0, channels, 2) / -channels)
 
 
 def layer_windows(config: PreTrainedConfig) -> list[int]:
