@@ -32,5 +32,6 @@ for size in 135m 360m; do
     model=smollm2_$size
     run plus_kl_$size $half experiment=rdkv_plus_fidelity
     run plus_ruler_$size $half $ruler "methods=[full,rdkv,rdkv_plus]"
+    run plus_hidden_$size $half $ruler experiment=rdkv_plus_hidden
     run plus_longbench_$size $half bench=longbench $longbench "methods=[full,rdkv,rdkv_plus]" "budgets=[0.025,0.1]"
 done

@@ -53,6 +53,8 @@ class Latency(Benchmark):
             setup.check_length(length + self.new_tokens, length)
         for engine in engines:
             check_choice("engine", engine, ("rdkv", "transformers"))
+        if "transformers" in engines and any(cell.compressor.rereads for cell in setup.cells):
+            raise RdkvError("stock generate cannot re-read a prompt; for this method set bench.engines=[rdkv]")
         for batch in as_list("bench.batches", self.batches):
             if batch != "max":
                 check_count("a batch size other than `max`", batch)

@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
-TEMPLATE_DATE = "26 Jul 2024"  # some chat templates would otherwise print today's
+from rdkv.templates import user_turn
 
 
 class Prompt(NamedTuple):
@@ -17,11 +17,7 @@ class Prompt(NamedTuple):
         task = self.context + self.question
         if not (self.chat and tokenizer.chat_template):
             return task + self.answer_prefix, self.context
-        options = {"add_generation_prompt": True, "enable_thinking": False, "date_string": TEMPLATE_DATE}
-        whole, short = (
-            tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False, **options)
-            for text in (task, self.context + "\0")
-        )
+        whole, short = (user_turn(tokenizer, text) for text in (task, self.context + "\0"))
         return whole + self.answer_prefix, os.path.commonprefix([whole, short])
 
     def ids(self, tokenizer: Any) -> list[int]:

@@ -11,6 +11,7 @@ from rdkv.compress.plan import Plan, allocate
 from rdkv.compress.presets import PRESETS, preset
 from rdkv.compress.profile import Profile
 from rdkv.compress.quantizer import Grids, Kivi, KiviSymmetric, MinMax, Quantizer, QuaRot, TurboQuant, ZipCache
+from rdkv.compress.reread import Reread
 from rdkv.compress.states import LayerStates
 from rdkv.compress.units import Allocation
 from rdkv.compress.weighting import AttentionMass, HqeKV, SnapKV, Weighting, Weights

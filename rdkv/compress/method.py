@@ -61,6 +61,11 @@ class Method:
         return tuple(width for width in self.allocator.widths if 0 < width < 16 or not self.whole_heads)
 
     @property
+    def rereads(self) -> bool:
+        """Whether the weighting calls `states.reread()`, for which the dense cache is held to the prompt's end."""
+        return getattr(self.weighting, "rereads", False)
+
+    @property
     def profiled_parts(self) -> dict[str, Profiled]:
         parts = {name: getattr(self, name) for name in PARTS}
         return {name: part for name, part in parts.items() if isinstance(part, Profiled) and part.needs_profile}

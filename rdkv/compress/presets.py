@@ -6,6 +6,7 @@ from rdkv.compress.head_weighting import Activation, Constant, Gradient
 from rdkv.compress.method import Method
 from rdkv.compress.output_error import OutputError
 from rdkv.compress.quantizer import Kivi, KiviSymmetric, Quantizer, QuaRot, TurboQuant, ZipCache
+from rdkv.compress.reread import Reread
 from rdkv.compress.weighting import HqeKV, SnapKV
 from rdkv.errors import check_choice
 
@@ -22,6 +23,7 @@ PRESETS: dict[str, Method | None] = {
     "full": None,  # no compression
     "rdkv": Method(),
     "rdkv_plus": Method(OutputError(), allocator=WaterFilling((0, 2, 4, 8), scope="model")),
+    "rdkv_plus_hidden": Method(Reread(), allocator=WaterFilling((0, 2, 4, 8), key_share=0.55, scope="model")),
     "ratequant": Method(Gradient(), FITTED, Greedy(QUANTIZE, unit="head", bounded=True), TurboQuant()),
     # RDKV's ablations
     "rdkv_evict": Method(allocator=WaterFilling(EVICT, unit="token")),
@@ -33,6 +35,7 @@ PRESETS: dict[str, Method | None] = {
     "think": Method(SnapKV(), Fixed(), WaterFilling(EVICT, key_share=0.375)),  # keys keep 60 % of their channels
     "snap_zip": Method(SnapKV(), Fixed(), Tiered((0, 2, 4), top_share=0.6), ZipCache()),
     "streaming_llm": Method(Constant(), Fixed(), WaterFilling(EVICT, unit="token", scope="head")),
+    "kvzip": Method(Reread("peak"), Fixed(), WaterFilling(EVICT, unit="token", scope="model")),
     "hqekv": Method(HqeKV(), Calibrated(), WaterFilling((0, 2, 4)), Kivi(tail=64)),
     # Quantization at one width
     "kivi": _uniform(Kivi()),

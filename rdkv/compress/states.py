@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +28,17 @@ class Memo:
         return result
 
 
+class Rereading(NamedTuple):
+    """Over the queries that repeat the prompt, of the attention that each token gets: [H, T]. Sinks are infinite."""
+
+    peak: Tensor
+    norm: Tensor
+
+
+def _not_reread() -> Rereading:
+    raise RdkvError("states.reread() is for a weighting that sets `rereads = True`, in a TriZoneCache")
+
+
 @dataclass
 class LayerStates:
     """Post-RoPE states without padding: H key-value heads, G queries a head, T tokens, D channels."""
@@ -39,6 +50,7 @@ class LayerStates:
     layer: int = 0
     prompt_memo: Memo = field(default_factory=Memo, repr=False)  # shared by all layers of this prompt
     frequencies: Tensor | None = None  # [pairs]: RoPE turns channels c and c + pairs by this much a token; or unknown
+    reread: Callable[[], Rereading] = _not_reread
     _memo: Memo = field(default_factory=Memo, repr=False)
 
     def measure(self, part: Callable[..., T], *args: Any) -> T:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -27,6 +28,7 @@ from rdkv.experiment.models import ModelSource
 from rdkv.experiment.settings import Settings, build, make_cells
 from rdkv.experiment.store import Store, open_store
 from rdkv.files import user_path
+from rdkv.runtime.rereading import Wording
 from rdkv.trizone.zones import resolve_backend
 
 PACKAGES = ("torch", "transformers", "triton", "tokenizers", "lm_eval", "wonderwords")
@@ -105,8 +107,12 @@ def _setup(settings: Settings, source: ModelSource) -> Setup:
     if data_dir and not data_dir.is_dir():
         raise RdkvError(f"data_dir {data_dir} is not a folder")
     cells, backend = make_cells(settings, data_dir), resolve_backend(settings["backend"], source.torch_device)
+    load_tokenizer = cache(source.load_tokenizer)
+    if any(cell.compressor.rereads for cell in cells):
+        wording = Wording.of(load_tokenizer())
+        cells = [cell._replace(compressor=replace(cell.compressor, wording=wording)) for cell in cells]
     return Setup(
-        source.load_config(), cache(source.load_tokenizer), cells, settings["question"], backend, settings["seed"],
+        source.load_config(), load_tokenizer, cells, settings["question"], backend, settings["seed"],
         data_dir, source.random_weights,
     )  # fmt: skip
 

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 
 from rdkv.bench.base import Cell, as_list
 from rdkv.bench.profiles import Calibration
-from rdkv.compress import Allocator, Budget, Method
+from rdkv.compress import Allocator, Budget, Method, preset
 from rdkv.compress.head_weighting import HeadWeighting
 from rdkv.compress.method import PARTS
 from rdkv.compress.profile import describe
@@ -105,6 +105,8 @@ def _budgets(settings: Settings) -> list[tuple[Settings, Budget]]:
 
 def _cells(settings: Settings, variant: str, data_dir: Path | None) -> Iterator[Cell]:
     chosen, budgets = build("method", settings["method"]), _budgets(settings)
+    if settings["question"] == "hidden" and chosen is preset("rdkv_plus"):
+        chosen = preset("rdkv_plus_hidden")
     _check_options("calibration", Calibration, settings["calibration"])
     calibration = Calibration(**settings["calibration"], data_dir=data_dir)
     name = str(settings.get("label") or settings["method"].get("name") or settings["method"]["_target_"])

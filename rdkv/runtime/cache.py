@@ -13,13 +13,21 @@ from rdkv.errors import RdkvError
 from rdkv.runtime import saving
 from rdkv.runtime.attention import WRONG_ATTENTION
 from rdkv.runtime.compressor import Compressor
-from rdkv.runtime.contents import Contents, Widths
+from rdkv.runtime.contents import Contents
 from rdkv.runtime.layer import TriZoneLayer
 from rdkv.runtime.model_facts import check_shape, identity
+from rdkv.runtime.prompt import Widths
+from rdkv.runtime.rereading import Wording
 from rdkv.runtime.stock_generate import check_caller
 from rdkv.trizone.zones import Zones
 
 DEFAULT_SHARE = 0.025
+
+
+def _checked(config: PreTrainedConfig) -> PreTrainedConfig:
+    if not isinstance(config, PreTrainedConfig):
+        raise RdkvError(f"TriZoneCache takes model.config, not a {type(config).__name__}")
+    return config
 
 
 class TriZoneCache(Cache):
@@ -29,6 +37,7 @@ class TriZoneCache(Cache):
     `budget_tokens` and `bits`. A head may always hold `min_tokens` tokens' worth, so short prompts stay whole.
     `weighting`, `distortion`, `allocator` and `quantizer` replace that part of the method. `profile` comes from
     `rdkv.calibrate`. `keep_widths` records each token's width for `widths` and `plot`, at a byte a token and head.
+    A method that re-reads the prompt uses `tokenizer`, or else loads the model's own.
     """
 
     layers: list[TriZoneLayer]
@@ -45,6 +54,7 @@ class TriZoneCache(Cache):
         min_tokens: int = 32,
         backend: str = "auto",
         profile: Profile | None = None,
+        tokenizer: Any = None,
         keep_widths: bool = False,
         weighting: Weighting | None = None,
         distortion: Distortion | None = None,
@@ -63,6 +73,9 @@ class TriZoneCache(Cache):
             budget = DEFAULT_SHARE
         chosen = chosen and replace(chosen, **parts).with_profile(profile)
         compressor = Compressor(chosen, Budget(budget, budget_tokens, bits, min_tokens), accounting)
+        if compressor.rereads:
+            wording = Wording.of(tokenizer) if tokenizer is not None else Wording.for_model(_checked(config))
+            compressor = replace(compressor, wording=wording)
         self._build(config, [compressor], backend, keep_widths)
 
     @classmethod
@@ -81,9 +94,7 @@ class TriZoneCache(Cache):
     def _build(
         self, config: PreTrainedConfig, compressors: Sequence[Compressor], backend: str, keep_widths: bool
     ) -> None:
-        if not isinstance(config, PreTrainedConfig):
-            raise RdkvError(f"TriZoneCache takes model.config, not a {type(config).__name__}")
-        self.config = config = config.get_text_config(decoder=True)
+        self.config = config = _checked(config).get_text_config(decoder=True)
         self.model, self.contents = identity(config), Contents(config, compressors, backend, keep_widths)
         for part in (part for one in compressors if one.method for part in one.method.profiled_parts.values()):
             check_shape("the profile", part.measured.model, config)
@@ -93,7 +104,7 @@ class TriZoneCache(Cache):
     def check_room(self, count: int) -> None:
         """Raise before any layer changes, if `count` more tokens cannot be taken."""
         first, window = self.layers[0], self.contents.windows[0]
-        if first.seen != self.layers[-1].seen:
+        if first.seen != self.layers[-1].seen or (first.seen and self.contents.prompt):
             raise RdkvError("the cache's layers disagree: an earlier pass failed, or was another model's; call reset()")
         if window and first.seen + count > window and first.zones and first.zones.slots:
             raise RdkvError(

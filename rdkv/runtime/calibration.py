@@ -18,7 +18,7 @@ from rdkv.compress.quantizer import QUANTIZERS
 from rdkv.errors import RdkvError, check_count
 from rdkv.runtime.attention import Padding, check_attention
 from rdkv.runtime.forward import cache_argument
-from rdkv.runtime.layer import HandleLayer
+from rdkv.runtime.handle_layer import HandleLayer
 from rdkv.runtime.model_facts import identity, layer_windows, weights_mark
 from rdkv.runtime.prompt_attention import prompt_attention
 

@@ -8,6 +8,7 @@ from rdkv.compress.budget import dense_bits
 from rdkv.compress.plan import Planned, price_units
 from rdkv.compress.states import value_peak
 from rdkv.errors import RdkvError, check_choice
+from rdkv.runtime.rereading import Wording
 from rdkv.trizone.accounting import Stored
 from rdkv.trizone.layout import ALIGN, Packed
 from rdkv.trizone.pack import begin_pack, pack
@@ -25,9 +26,14 @@ class Compressor:
     budget: Budget
     accounting: str = "stored"
     unpack: bool = False  # hold the dequantized numbers as 16-bit rows, to measure what packing gains
+    wording: Wording | None = None  # for a method that re-reads
 
     def __post_init__(self) -> None:
         check_choice("accounting", self.accounting, ACCOUNTINGS)
+
+    @property
+    def rereads(self) -> bool:
+        return bool(self.method and self.method.rereads)
 
     def holds(self, tokens: int, length: int, dim: int) -> bool:
         """Whether the budget for a prompt of `length` covers this many tokens as they are."""

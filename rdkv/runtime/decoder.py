@@ -13,7 +13,7 @@ from transformers.cache_utils import Cache
 from rdkv.runtime.attention import Padding
 from rdkv.runtime.cache import TriZoneCache
 from rdkv.runtime.forward import Forward, single_device
-from rdkv.runtime.layer import HandleLayer
+from rdkv.runtime.handle_layer import HandleLayer
 from rdkv.runtime.sampling import Sampler
 from rdkv.trizone.layout import TAIL_FIELDS
 from rdkv.trizone.zones import triton_attention

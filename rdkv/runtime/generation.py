@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import Cache
 
 from rdkv.errors import RdkvError, check_count
 from rdkv.runtime.attention import check_attention
@@ -43,7 +44,17 @@ def _feed(model: Any, forward: Forward, input_ids: Tensor, mask: Tensor, cache: 
     seen = cache.get_seq_length()
     cache.check_room(input_ids.shape[1] - seen)
     positions = (mask.cumsum(1) - 1).clamp(min=0)
-    logits = forward(model, input_ids[:, seen:].to(model.device), positions[:, seen:], cache, mask)
+
+    def repeat(ids: Tensor, dense: Cache) -> Tensor:
+        after = torch.arange(ids.shape[1], device=model.device)[None] + dense.get_seq_length()
+        return forward(model, ids.to(model.device), after, dense, None)
+
+    cache.contents.can_reread = True
+    try:
+        logits = forward(model, input_ids[:, seen:].to(model.device), positions[:, seen:], cache, mask)
+    finally:
+        cache.contents.can_reread = False
+    cache.contents.reread(repeat, input_ids, mask)
     return logits.repeat_interleave(cache.batch_size // len(logits), dim=0)
 
 

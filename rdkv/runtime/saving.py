@@ -16,9 +16,10 @@ from rdkv.compress import Grid, Grids
 from rdkv.compress.grid import half_dtype
 from rdkv.errors import RdkvError
 from rdkv.files import reading, replacing
-from rdkv.runtime.contents import Contents, Widths
+from rdkv.runtime.contents import Contents
 from rdkv.runtime.layer import TriZoneLayer
 from rdkv.runtime.model_facts import check_shape, head_size
+from rdkv.runtime.prompt import Widths
 from rdkv.trizone.layout import Packed
 from rdkv.trizone.mixed import MixedPack
 from rdkv.trizone.uniform import DensePack, UniformPack
