@@ -29,7 +29,8 @@ from rdkv.compress.quantizer import QUANTIZERS
 from rdkv.trizone.accounting import Stored
 from rdkv.trizone.kernels.launch import attend
 from rdkv.trizone.pack import pack
-from rdkv.trizone.zones import Row, Zones
+from rdkv.trizone.row import Row
+from rdkv.trizone.zones import Zones
 
 LAYERS, HEADS, GROUP, DIM = 32, 8, 4, 128
 REPLAYS, GENERATED = 20, 32  # zone C starts with GENERATED tokens, and each replay adds one

@@ -8,6 +8,7 @@ from rdkv import TriZoneCache
 from rdkv.compress import Budget, Fixed, LayerStates, Method, Plan
 from rdkv.compress.states import Memo
 from rdkv.runtime.forward import cache_argument
+from rdkv.runtime.model_facts import rope_frequencies
 from rdkv.trizone.accounting import Stored
 
 CLOSE = 2e-2 if DEVICE.type == "cuda" else 1e-4  # the kernel rounds its operands to 16 bits; mistakes give about 1
@@ -31,10 +32,10 @@ def _with_attention(model, attention, ids):
 
 def prompt_states(model, ids):
     """Each layer's states for one row."""
-    layers, memo = [], Memo()
+    layers, memo, frequencies = [], Memo(), rope_frequencies(model.config, ids.shape[1])
 
     def attention(module, query, key, value, mask, scaling, **kwargs):
-        layers.append(LayerStates(query[0], key[0], value[0], scaling, module.layer_idx, memo))
+        layers.append(LayerStates(query[0], key[0], value[0], scaling, module.layer_idx, memo, frequencies))
         output = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, is_causal=True, scale=scaling, enable_gqa=True
         )

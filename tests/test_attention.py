@@ -35,7 +35,8 @@ from rdkv.compress import (
 from rdkv.compress.quantizer import QUANTIZERS
 from rdkv.trizone import pack as packing
 from rdkv.trizone.accounting import Stored
-from rdkv.trizone.zones import Row, Zones
+from rdkv.trizone.row import Row
+from rdkv.trizone.zones import Zones
 
 ALL = [0, 2, 4, 6, 8, 16]
 ON_GPU = DEVICE.type == "cuda"

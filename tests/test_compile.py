@@ -31,7 +31,7 @@ for kind, dtype in [("qwen2", torch.bfloat16), ("qwen3", torch.float16)]:
         ops.rotate(q.view(1, tokens, -1, 32), k.view(1, tokens, -1, 32), x, x, *norms)
         ops.add_projection(x, ops.gated(x, norm, mlp.gate_proj, mlp.up_proj), mlp.down_proj)
 from rdkv.compress.probe_kernel import attention_received
-attention_received(torch.zeros(2, 4, 32, 128).bfloat16(), torch.zeros(2, 99, 128).bfloat16(), 0.1, 0.9, True)
+attention_received(torch.zeros(2, 4, 32, 128).bfloat16(), torch.zeros(2, 99, 128).bfloat16(), 0.1, 0.9, True, False)
 assert all(kernel.asm["cubin"] and kernel.metadata.shared < 100_000 for kernel in compiled)
 assert "mma.sync" in compiled[1].asm["ptx"] and "cp.async.cg" in compiled[1].asm["ptx"]
 print(*sorted({kernel.name for kernel in compiled}))

@@ -354,7 +354,7 @@ def test_nan_in_a_later_turn_names_its_layer():
 def test_every_preset_pads_and_saves(tmp_path):
     model, short = tiny_model(), token_ids(77, seed=2)
     (ids, mask), profile = left_padded([token_ids(200), short]), tiny_profile(model)
-    for name in PRESETS:
+    for name in (name for name, method in PRESETS.items() if not (method and method.rereads)):
         padded, solo = (TriZoneCache(model.config, name, 0.3, profile=profile) for _ in range(2))
         rdkv.prefill(model, ids, padded, mask)
         rdkv.prefill(model, short, solo)

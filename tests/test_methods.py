@@ -35,7 +35,7 @@ from rdkv.compress import (
 )
 from rdkv.compress.quantizer import QUANTIZERS
 
-COMPRESSING = [name for name, method in PRESETS.items() if method]
+COMPRESSING = [name for name, method in PRESETS.items() if method and not method.rereads]  # see test_rereading.py
 
 
 @pytest.fixture(scope="module")

@@ -4,11 +4,13 @@ import math
 
 import pytest
 import torch
+from oracle import prompt_states
 from reference import random_states, relative_error
 from tiny import tiny_model, token_ids
 
 import rdkv
 from rdkv.compress import AttentionMass, OutputError, probe
+from rdkv.runtime.model_facts import PLAIN_ROPE
 
 
 def full_attention(states):
@@ -49,7 +51,7 @@ def test_probe_kernel(length, group, dim, dtype, monkeypatch):
     states = random_states(length, heads=2, group=group, dim=dim, dtype=dtype)
     probes = states.queries[:, -32:].unflatten(0, (2, group))
     keys = states.keys.transpose(0, 1).contiguous().transpose(0, 1)  # strided, as a model's are
-    options = (states.scale, 0.9, True) if dtype == torch.bfloat16 else (states.scale, 1.0, False)
+    options = (states.scale, 0.9, True, False) if dtype == torch.bfloat16 else (states.scale, 1.0, False, True)
     expected = probe.attention_received(probes.float(), keys.float(), *options)
     assert relative_error(probe_kernel.attention_received(probes, keys, *options), expected) < 1e-4
 
@@ -90,5 +92,31 @@ def test_output_error(length):
         for step in range(1, min(13, length - source)):
             expected[:, source + step] += 0.2 * math.exp(-step / 3) * received[:, source]
     expected *= (v - v.mean(1, keepdim=True)).square().sum(2)
-    tokens = OutputError(window=16, decay=0.9, reach=3, share=0.2, recent=2)(states).tokens
+    tokens = OutputError(window=10, earlier=6, decay=0.9, reach=3, share=0.2, recent=2)(states).tokens
     assert torch.allclose(tokens[:, :-2].double(), expected[:, :-2], rtol=1e-3) and (tokens[:, -2:] > 1e20).all()
+
+
+SCALED = {"factor": 4.0, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize("length", [5, 60])
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        *((kind, {}) for kind in PLAIN_ROPE if "moe" not in kind),
+        ("qwen2_moe", {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}),
+        ("qwen3_moe", {"num_experts": 8, "moe_intermediate_size": 16}),
+        ("phi3", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", **SCALED}}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", **SCALED}}),
+    ],
+)
+def test_a_turned_probe_is_the_query_that_its_token_has_after_the_prompt(kind, changes, length):
+    """A first layer's query depends on its token and its position alone."""
+    model, ids = tiny_model(kind, num_hidden_layers=1, **changes), token_ids(length)
+    ages = (1, 2, 3, 4, 5, 9, 20, 37)[:length]
+    (states,) = prompt_states(model, ids)
+    later = [prompt_states(model, torch.cat([ids, ids[:, -age, None]], 1))[0].queries[:, -1:] for age in ages]
+    logits = torch.cat(later, 1).reshape(2, -1, 32) @ states.keys.mT * states.scale
+    found = OutputError(window=4, earlier=4).attention(states)
+    assert relative_error(found, logits.softmax(-1).square().sum(1)) < 1e-3

@@ -58,3 +58,12 @@ def kept_shares(cache: TriZoneCache, length: int) -> list[float]:
         dense = sum(row.tail.shape[1] * dense_bits(length, row.tail.shape[3]) // 8 for row in rows)
         shares.append(sum(pack.nbytes for row in rows for pack in row.packs) / dense if rows else 1.0)
     return shares
+
+
+def held_tokens(cache: TriZoneCache) -> list[float]:
+    """For each row, all the bytes of the prompt and of later tokens, in 16-bit tokens for each head."""
+    held = []
+    for layers in zip(*(zones.rows for zones in cache.zones), strict=True):
+        size = sum(row.tail.nbytes + sum(pack.nbytes for pack in row.packs + row.blocks) for row in layers)
+        held.append(size / sum(row.tail.shape[1] * dense_bits(1, row.tail.shape[3]) // 8 for row in layers))
+    return held

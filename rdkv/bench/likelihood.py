@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rdkv.bench import data
 from rdkv.bench.base import Cell, Job, Record, Setup, as_list, check_limits
-from rdkv.bench.cells import kept_shares, run_cells
+from rdkv.bench.cells import held_tokens, kept_shares, run_cells
 from rdkv.bench.scored import Scored
 from rdkv.bench.statistics import Estimate, mean_of_means
 from rdkv.bench.texts import RETRIEVAL, answered_prompts, corpus, windows
@@ -28,6 +28,7 @@ from rdkv.runtime.forward import cache_argument
 from rdkv.runtime.generation import prefill
 
 LOGITS_AT_ONCE = 2**27
+MEASURES = ("loss", "kl", "top1")
 
 
 @torch.no_grad()
@@ -35,7 +36,9 @@ def log_probabilities(model: Any, tokens: Sequence[int], cache: TriZoneCache) ->
     """Feed all of `tokens` but the last to every row. Yields pieces: [rows, N, vocabulary], and N next tokens."""
     ids = torch.tensor(tokens, device=model.device)
     at_once = max(1, LOGITS_AT_ONCE // (cache.batch_size * model.config.vocab_size))
-    for fed, following in zip(ids[:-1].split(at_once), ids[1:].split(at_once), strict=True):
+    while len(ids) > 1:
+        count = min(len(ids) - 1, at_once, cache.contents.until_roll)  # blocks are packed when decoding would pack them
+        fed, following, ids = ids[:count], ids[1 : count + 1], ids[count:]
         logits = model(fed.expand(cache.batch_size, -1), use_cache=True, **{cache_argument(model): cache}).logits
         yield logits.log_softmax(-1, dtype=torch.float32), following.to(logits.device)
 
@@ -45,7 +48,7 @@ class Likelihood(Scored):
     """conf/bench/wikitext.yaml explains the settings."""
 
     difference_scale = 1
-    also = ("loss", "kl", "top1")
+    also = (*MEASURES, "held_tokens")
     measure: ClassVar[str]  # which of those is the score
 
     tasks: Any
@@ -82,17 +85,20 @@ class Likelihood(Scored):
             if all(one.method for one in compressors):
                 compressors.append(Compressor(None, Budget(1)))
             full = next(row for row, one in enumerate(compressors) if not one.method)
-            cache, pieces = TriZoneCache.of(setup.config, compressors, setup.backend), []
+            cache, pieces, held = TriZoneCache.of(setup.config, compressors, setup.backend), [], []
             prefill(model, torch.tensor([tokens[:prefix]]), cache)
             for logs, following in log_probabilities(model, tokens[prefix:], cache):
                 loss, top = -logs[:, range(len(following)), following], logs.argmax(-1)
                 exact = logs[full].exp()
                 kl = torch.stack([(exact * (logs[full] - row)).sum(-1) for row in logs])
                 pieces.append(torch.stack([loss, kl, 100.0 * (top == top[full])], 1))
-            means = [dict(zip(self.also, row, strict=True)) for row in torch.cat(pieces, 2).mean(2).tolist()]
+                held.append(held_tokens(cache))
+            means = [dict(zip(MEASURES, row, strict=True)) for row in torch.cat(pieces, 2).mean(2).tolist()]
             return [
-                {"score": row[self.measure], **row, "kept": kept, "backend": cache.backend}
-                for row, kept in zip(means[: len(cells)], kept_shares(cache, prefix), strict=False)
+                {"score": row[self.measure], **row, "kept": kept, "held_tokens": most, "backend": cache.backend}
+                for row, kept, most in zip(
+                    means[: len(cells)], kept_shares(cache, prefix), np.max(held, 0), strict=False
+                )
             ]
 
         return run_cells(measure, cells, setup, len(tokens), prefix)

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -136,14 +136,12 @@ def copied_rows(cache: TriZoneCache, batch: int) -> Iterator[None]:
     length, originals = cache.get_seq_length(), cache.zones
     try:
         for layer, zones in zip(cache.layers, originals, strict=True):
-            layer.zones = Zones(
-                zones.rows + [zones.rows[0].to(zones.device, copy=True) for _ in range(batch - 1)], zones.backend
-            )
+            (row,) = zones.rows  # new tokens land past its length, so it is as it was afterwards
+            layer.zones = Zones([replace(row), *(row.to(zones.device, True) for _ in range(batch - 1))], zones.backend)
         yield
     finally:
         for layer, zones in zip(cache.layers, originals, strict=True):
-            layer.zones = zones
-        cache.crop(length - cache.get_seq_length())
+            layer.zones, layer.seen = zones, length
 
 
 @torch.no_grad()

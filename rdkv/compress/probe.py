@@ -63,5 +63,5 @@ def _turns(states: LayerStates, window: int, earlier: int) -> tuple[Tensor, Tens
     length, steps = states.keys.shape[1], torch.arange(earlier)
     skipped = steps.square() * max(0, length - window - earlier) // earlier**2
     ages = (torch.cat([torch.arange(window), window + steps + skipped])[:length] + 1).flip(0)
-    turns = (1j * ages[:, None] * states.frequencies.double()).exp().cfloat()
+    turns = (1j * ages[:, None] * states.frequencies.double()).exp().to(torch.complex64)
     return (length - ages).to(states.keys.device, non_blocking=True), turns.to(states.keys.device, non_blocking=True)

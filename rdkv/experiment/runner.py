@@ -25,7 +25,7 @@ from rdkv.compress import Quantizer
 from rdkv.compress.method import PARTS
 from rdkv.errors import RdkvError, check_choice, check_count
 from rdkv.experiment.models import ModelSource
-from rdkv.experiment.settings import Settings, build, make_cells
+from rdkv.experiment.settings import BUDGET_UNITS, ROLLING_KEYS, Settings, build, make_cells
 from rdkv.experiment.store import Store, open_store
 from rdkv.files import user_path
 from rdkv.runtime.rereading import Wording
@@ -33,19 +33,7 @@ from rdkv.trizone.zones import resolve_backend
 
 PACKAGES = ("torch", "transformers", "triton", "tokenizers", "lm_eval", "wonderwords")
 SETTINGS = (
-    *(
-        "model",
-        "bench",
-        "method",
-        "methods",
-        "vary",
-        *PARTS,
-        "calibration",
-        "budget",
-        "budgets",
-        "budget_tokens",
-        "bits",
-    ),
+    *("model", "bench", "method", "methods", "vary", *PARTS, "calibration", *BUDGET_UNITS, "budgets", *ROLLING_KEYS),
     *("accounting", "question", "backend", "data_dir", "seed", "out", "shard", "shards", "logger"),
 )
 LEADING_COLUMNS = (

@@ -20,9 +20,11 @@ from rdkv.compress.method import PARTS
 from rdkv.compress.profile import describe
 from rdkv.errors import RdkvError, check_choice
 from rdkv.runtime.compressor import Compressor
+from rdkv.trizone.rolling import Rolling
 
 BUDGET_UNITS = {"budget_tokens": "tokens", "bits": "bits", "budget": "share"}
-CELL_KEYS = (*PARTS, "calibration", *BUDGET_UNITS, "label", "method", "unpack")
+ROLLING_KEYS = ("new_budget_tokens", "new_bits")
+CELL_KEYS = (*PARTS, "calibration", *BUDGET_UNITS, *ROLLING_KEYS, "label", "method", "unpack")
 
 Settings = dict[str, Any]
 
@@ -118,9 +120,12 @@ def _cells(settings: Settings, variant: str, data_dir: Path | None) -> Iterator[
     if settings["weighting"].get("_target_") and isinstance(method.weighting, HeadWeighting):
         method = replace(method, allocator=replace(method.allocator, scope=settings["allocator"]["scope"] or "model"))
     labels |= {"variant": variant} | {group: describe(getattr(method, group)) for group in PARTS}
+    rolling = Rolling.of(*(settings[key] for key in ROLLING_KEYS))
+    if rolling:
+        labels |= dict(zip(ROLLING_KEYS, (rolling.tokens, rolling.bits), strict=True))
     for amount, budget in budgets:
         cell = " ".join(filter(None, (name, variant, str(budget))))
-        compressor = Compressor(method, budget, settings["accounting"], settings.get("unpack", False))
+        compressor = Compressor(method, budget, settings["accounting"], settings.get("unpack", False), rolling)
         yield Cell(labels | amount | {"cell": cell}, compressor, calibration)
 
 

@@ -19,6 +19,7 @@ from rdkv.runtime.model_facts import check_shape, identity
 from rdkv.runtime.prompt import Widths
 from rdkv.runtime.rereading import Wording
 from rdkv.runtime.stock_generate import check_caller
+from rdkv.trizone.rolling import Rolling
 from rdkv.trizone.zones import Zones
 
 DEFAULT_SHARE = 0.025
@@ -31,10 +32,11 @@ def _checked(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 class TriZoneCache(Cache):
-    """Compresses the first tokens that pass through it, layer by layer, and keeps later ones exact.
+    """Compresses the first tokens that pass through it, layer by layer.
 
     Give at most one of `budget` (the share of the 16-bit cache that is kept; 0.025 if none is given),
     `budget_tokens` and `bits`. A head may always hold `min_tokens` tokens' worth, so short prompts stay whole.
+    Later tokens stay exact, unless `new_budget_tokens` bounds them: then they are packed in blocks at `new_bits` (4).
     `weighting`, `distortion`, `allocator` and `quantizer` replace that part of the method. `profile` comes from
     `rdkv.calibrate`. `keep_widths` records each token's width for `widths` and `plot`, at a byte a token and head.
     A method that re-reads the prompt uses `tokenizer`, or else loads the model's own.
@@ -52,6 +54,8 @@ class TriZoneCache(Cache):
         bits: float | None = None,
         accounting: str = "stored",
         min_tokens: int = 32,
+        new_budget_tokens: int | None = None,
+        new_bits: int | None = None,
         backend: str = "auto",
         profile: Profile | None = None,
         tokenizer: Any = None,
@@ -71,8 +75,9 @@ class TriZoneCache(Cache):
             raise RdkvError("profile takes what rdkv.calibrate or rdkv.Profile.load returns")
         if budget is None and budget_tokens is None and bits is None:
             budget = DEFAULT_SHARE
+        rolling = Rolling.of(new_budget_tokens, new_bits)
         chosen = chosen and replace(chosen, **parts).with_profile(profile)
-        compressor = Compressor(chosen, Budget(budget, budget_tokens, bits, min_tokens), accounting)
+        compressor = Compressor(chosen, Budget(budget, budget_tokens, bits, min_tokens), accounting, rolling=rolling)
         if compressor.rereads:
             wording = Wording.of(tokenizer) if tokenizer is not None else Wording.for_model(_checked(config))
             compressor = replace(compressor, wording=wording)

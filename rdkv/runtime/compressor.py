@@ -12,8 +12,9 @@ from rdkv.runtime.rereading import Wording
 from rdkv.trizone.accounting import Stored
 from rdkv.trizone.layout import ALIGN, Packed
 from rdkv.trizone.pack import begin_pack, pack
+from rdkv.trizone.rolling import Rolling
+from rdkv.trizone.row import Row
 from rdkv.trizone.uniform import unpacked
-from rdkv.trizone.zones import Row
 
 ACCOUNTINGS: dict[str, Accounting] = {"stored": Stored(), "payload": Payload()}
 
@@ -26,6 +27,7 @@ class Compressor:
     budget: Budget
     accounting: str = "stored"
     unpack: bool = False  # hold the dequantized numbers as 16-bit rows, to measure what packing gains
+    rolling: Rolling | None = None  # a bound on the tokens after the prompt
     wording: Wording | None = None  # for a method that re-reads
 
     def __post_init__(self) -> None:

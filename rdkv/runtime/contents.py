@@ -1,5 +1,6 @@
 """What the layers of one cache share: their storage, and what fills it."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -12,7 +13,8 @@ from rdkv.runtime.compressor import Compressor
 from rdkv.runtime.model_facts import layer_windows, weights_mark
 from rdkv.runtime.prompt import Prompt
 from rdkv.runtime.rereading import Run
-from rdkv.trizone.zones import BACKENDS, Row, Zones, resolve_backend
+from rdkv.trizone.row import Row, rolled
+from rdkv.trizone.zones import BACKENDS, Zones, resolve_backend
 
 
 class Contents:
@@ -63,6 +65,19 @@ class Contents:
         """Finish a prompt whose rows wait to be re-read."""
         if self.prompt is not None:
             self._take(self.prompt.reread(run, ids, mask))
+
+    @property
+    def until_roll(self) -> int:
+        """The tokens after which some row has a block to pack."""
+        zones = self.zones[self.windows.index(min(self.windows))]  # all layers without a window are alike
+        return min(row.until_roll for row in zones.rows) if zones else sys.maxsize
+
+    @torch.no_grad()
+    def roll(self) -> None:
+        """Between two passes: bring every row back within its bound on new tokens."""
+        if self.until_roll <= 0:
+            rows = iter(rolled([row for zones in self.zones if zones for row in zones.rows]))
+            self.zones = [zones and Zones([next(rows) for _ in zones.rows], self.backend) for zones in self.zones]
 
     @torch.no_grad()
     def _take(self, layers: Iterable[tuple[int, list[Row]]]) -> None:

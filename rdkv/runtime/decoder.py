@@ -78,20 +78,27 @@ class GraphDecoder(Decoder):
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def run(self, model: Any, cache: TriZoneCache, steps: int) -> Tensor:
-        output = self.tokens.new_empty(steps, len(self.tokens))
-        with torch.cuda.device_of(self.tokens):
-            torch.cat([zones.segments.flatten() for zones in cache.zones], out=self.segments)
-            tails = [zones.tail_table(steps) for zones in cache.zones]
-            self.tails.copy_(torch.tensor(tails), non_blocking=True)
-            for tokens in output:
-                if self.graph is None:
-                    self._step_and_capture(model)
-                else:
-                    self.graph.replay()
-                tokens.copy_(self.tokens)
-        for layer in cache.layers:
-            layer.advance(steps)
+        output, done = self.tokens.new_empty(steps, len(self.tokens)), 0
+        while done < steps:
+            stretch = output[done:][: cache.contents.until_roll]
+            with torch.cuda.device_of(self.tokens):
+                self._replay(model, cache, stretch)
+            for layer in cache.layers:
+                layer.advance(len(stretch))
+            cache.contents.roll()  # a new block is only a new line of the table, so the graph stays
+            done += len(stretch)
         return output.T
+
+    def _replay(self, model: Any, cache: TriZoneCache, output: Tensor) -> None:
+        torch.cat([zones.segments.flatten() for zones in cache.zones], out=self.segments)
+        tails = [zones.tail_table(len(output)) for zones in cache.zones]
+        self.tails.copy_(torch.tensor(tails), non_blocking=True)
+        for tokens in output:
+            if self.graph is None:
+                self._step_and_capture(model)
+            else:
+                self.graph.replay()
+            tokens.copy_(self.tokens)
 
     def _step_and_capture(self, model: Any) -> None:
         self.step(model, self.tables)  # a real step, which also compiles the kernels

@@ -58,6 +58,8 @@ class TriZoneLayer(HandleLayer):
             zones.advance(0)
             self.fixed = self.seen + queries.shape[1]
         self.seen += queries.shape[1]
+        if self.index == len(self.contents.windows) - 1:
+            self.contents.roll()
         return output
 
     def _moved_to(self, zones: Zones, keys: Tensor) -> Zones:

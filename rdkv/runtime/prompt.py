@@ -16,7 +16,7 @@ from rdkv.runtime.attention import Padding
 from rdkv.runtime.compressor import Compressor, Finish
 from rdkv.runtime.model_facts import layer_windows, rope_frequencies
 from rdkv.runtime.rereading import Run, reread
-from rdkv.trizone.zones import Row
+from rdkv.trizone.row import Row
 
 HELD_QUERIES = 32  # the last ones, beside the keys and values that wait to be re-read
 
@@ -72,9 +72,11 @@ class Prompt:
 
     def _pack(self, pending: dict[int, Finish]) -> Layers:
         for place, finish in pending.items():
+            own, compressor = self.places[place]
             for layer, row, segments in finish():
+                row.rolling = None if self.windows[layer] else compressor.rolling  # a window is its own bound
                 if self.keep_widths:
-                    row.widths = Widths.of(segments, row, self.lengths[self.places[place][0]])
+                    row.widths = Widths.of(segments, row, self.lengths[own])
                 self.packed[layer][place] = row
                 if len(self.packed[layer]) == len(self.places):
                     yield layer, [self.packed[layer].pop(i) for i in range(len(self.places))]

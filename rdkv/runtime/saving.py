@@ -22,10 +22,12 @@ from rdkv.runtime.model_facts import check_shape, head_size
 from rdkv.runtime.prompt import Widths
 from rdkv.trizone.layout import Packed
 from rdkv.trizone.mixed import MixedPack
+from rdkv.trizone.rolling import Rolling
+from rdkv.trizone.row import Row
 from rdkv.trizone.uniform import DensePack, UniformPack
-from rdkv.trizone.zones import Row, Zones
+from rdkv.trizone.zones import Zones
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks the blocks of new tokens
 PACKS: dict[str, Any] = {kind.layout: kind for kind in (MixedPack, UniformPack, DensePack)}
 
 
@@ -50,6 +52,8 @@ def save(path: Path, model: dict[str, Any], contents: Contents, layers: Sequence
     def describe_row(row: Row) -> dict[str, Any]:
         return {
             "packs": [numbers.setdefault(pack, len(numbers)) for pack in row.packs],
+            "blocks": [numbers.setdefault(pack, len(numbers)) for pack in row.blocks],
+            "rolling": row.rolling and vars(row.rolling),
             "tail": keep(row.tail[:, :, : row.length]),
             "widths": row.widths and list(map(keep, row.widths)),
             "state": [row.whole_prompt, row.window, row.slid],
@@ -78,8 +82,8 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         with reading(path), safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
-            if (metadata.get("format"), metadata.get("format_version")) != ("rdkv cache", str(FORMAT_VERSION)):
-                raise RdkvError(f"{path} is not a cache that this rdkv can read (format {FORMAT_VERSION})")
+            if metadata.get("format") != "rdkv cache" or metadata.get("format_version") not in ("1", "2"):
+                raise RdkvError(f"{path} is not a cache that this rdkv can read (up to format {FORMAT_VERSION})")
             tensors = {name: file.get_tensor(name).clone() for name in names}  # not views of the file
     except SafetensorError as error:
         raise RdkvError(f"{path} is cut short, or is not a saved cache ({error})") from None
@@ -102,7 +106,9 @@ def load(path: Path, config: PreTrainedConfig, contents: Contents, layers: Seque
 
     def make_row(row: dict[str, Any]) -> Row:
         tail, widths = tensors[row["tail"]], row["widths"] and Widths(*(tensors[name] for name in row["widths"]))
-        return Row(tuple(packs[number] for number in row["packs"]), tail, tail.shape[2], *row["state"], widths=widths)  # type: ignore[misc]
+        prompt, blocks = (tuple(packs[number] for number in row.get(name, ())) for name in ("packs", "blocks"))
+        (whole_prompt, window, slid), rolling = row["state"], Rolling(**row["rolling"]) if row.get("rolling") else None
+        return Row(prompt, tail, tail.shape[2], whole_prompt, window, slid, widths, rolling, blocks)
 
     packs = [make_pack(**pack) for pack in index["packs"]]
     on_cpu = "torch" if torch.cuda.is_available() else contents.backend

@@ -105,11 +105,16 @@ class Packed(ABC):
 
     def table(self) -> list[list[int]]:
         """[H, TABLE_FIELDS]. Addresses, not offsets, so that one captured graph can read any prompt's pools."""
-        rows, address = [], self.pool.data_ptr()
+        address = self.pool.data_ptr()
+        return [[address + offset, *rest] for offset, *rest in self._lines]
+
+    @cached_property
+    def _lines(self) -> list[list[int]]:
+        lines, offset = [], 0
         for extent in self.extents:
-            rows.append([address, *extent] + [0] * (TABLE_FIELDS - 1 - len(extent)))
-            address += 2 * self.words(extent)
-        return rows
+            lines.append([offset, *extent] + [0] * (TABLE_FIELDS - 1 - len(extent)))
+            offset += 2 * self.words(extent)
+        return lines
 
     @cached_property
     def segments(self) -> list[Any]:

@@ -1,9 +1,9 @@
-"""One layer's cache for a batch: each row's packed zones A and B, its dense zone C, and attention over them."""
+"""One layer's cache for a batch: each row's packed zones A and B, its zone C, and attention over them."""
 
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -13,10 +13,10 @@ from torch import Tensor
 from rdkv.devices import triton_runs_on
 from rdkv.errors import RdkvError, check_choice
 from rdkv.trizone import torch_attention
-from rdkv.trizone.layout import TABLE_FIELDS, Packed
+from rdkv.trizone.layout import TABLE_FIELDS
+from rdkv.trizone.row import Row
 
 BACKENDS = ("auto", "triton", "torch")
-TAIL_GRAIN = 64  # zone C grows by an eighth, and by at least this many tokens
 TOKENS_AT_ONCE = 512  # new tokens in one launch; bounds the scratch memory of a long turn
 
 
@@ -34,78 +34,30 @@ def resolve_backend(backend: str, device: torch.device) -> str:
     return backend
 
 
-@dataclass
-class Row:
-    packs: tuple[Packed, ...]
-    tail: Tensor  # zone C: keys and values [2, H, capacity, D] in the model's dtype
-    length: int = 0  # tokens in the tail
-    whole_prompt: int = 0  # of those, the leading ones that are a prompt kept uncompressed
-    window: int = 0  # a sliding window, for a row without packs; 0 is none
-    slid: bool = False  # whether tokens that left the window were let go
-    widths: Any = None  # for inspection, if asked for
-
-    @classmethod
-    def packed(cls, packs: Sequence[Packed], dtype: torch.dtype) -> "Row":
-        first = packs[0]
-        return cls(tuple(packs), first.pool.new_empty(2, len(first.extents), 0, first.dim, dtype=dtype))
-
-    @classmethod
-    def whole(cls, keys: Tensor, values: Tensor, window: int = 0) -> "Row":
-        tail = torch.stack([keys[:, -window:], values[:, -window:]])
-        return cls((), tail, tail.shape[2], tail.shape[2], window, tail.shape[2] < keys.shape[1])
-
-    @property
-    def whole_prompt_bytes(self) -> int:
-        return self.tail[:, :, : self.whole_prompt].nbytes
-
-    @property
-    def droppable(self) -> int:
-        """How many of the newest tokens can be forgotten while the window before them is still held."""
-        return self.length - (self.window - 1) * self.slid
-
-    def reserve(self, count: int) -> None:
-        """Make room for `count` more tokens."""
-        if self.length + count <= self.tail.shape[2]:
-            return
-        old = max(0, self.length - self.window - TAIL_GRAIN) if self.window else 0
-        self.length, self.whole_prompt, self.slid = (
-            self.length - old,
-            max(0, self.whole_prompt - old),
-            self.slid or old > 0,
-        )
-        (_, heads, _, dim), needed = self.tail.shape, self.length + count
-        grown = self.tail.new_empty(2, heads, needed + max(TAIL_GRAIN, (needed - self.whole_prompt) // 8), dim)
-        grown[:, :, : self.length] = self.tail[:, :, old : old + self.length]
-        self.tail = grown
-
-    def to(self, device: torch.device, copy: bool = False) -> "Row":
-        packs = tuple(replace(pack, pool=pack.pool.to(device, copy=copy)) for pack in self.packs)
-        return replace(self, packs=packs, tail=self.tail.to(device, copy=copy))
-
-
 def _to_device(numbers: list[Any], device: torch.device) -> Tensor:
     return torch.tensor(numbers, dtype=torch.int64).to(device, non_blocking=True)
 
 
-def _slots(rows: Sequence[Row]) -> tuple[Hashable, ...]:
-    """The kind of each slot of the table: mixed segments, dense ones, then each pair of grids."""
+def _slots(rows: Iterable[Iterable[Hashable]]) -> tuple[Hashable, ...]:
+    """The kind of each slot of a table for rows with these kinds: mixed, dense, then each pair of grids."""
     most: Counter[Hashable] = Counter({"mixed": 0, "dense": 0})
-    for row in rows:
-        for kind, count in Counter(pack.kind for pack in row.packs).items():
+    for kinds in rows:
+        for kind, count in Counter(kinds).items():
             most[kind] = max(most[kind], count)
     return tuple(most.elements())
 
 
 def _lines(row: Row, slots: Sequence[Hashable]) -> list[list[list[int]]]:
-    lines = [[[0] * TABLE_FIELDS] * row.tail.shape[1]] * len(slots)
-    for number, pack in enumerate(row.packs):
-        lines[slots.index(pack.kind) + sum(other.kind == pack.kind for other in row.packs[:number])] = pack.table()
+    lines, used = [[[0] * TABLE_FIELDS] * row.tail.shape[1]] * len(slots), Counter[Hashable]()
+    for pack in row.packs + row.blocks:
+        lines[slots.index(pack.kind) + used[pack.kind]] = pack.table()
+        used[pack.kind] += 1
     return lines
 
 
 class Zones:
     def __init__(self, rows: Sequence[Row], backend: str) -> None:
-        self.rows, self.slots = list(rows), _slots(rows)
+        self.rows, self.slots = list(rows), _slots(row.kinds for row in rows)
         self.device, self.dtype = self.rows[0].tail.device, self.rows[0].tail.dtype
         self.backend = resolve_backend(backend, self.device)
         shape = (len(rows), len(self.slots), self.rows[0].tail.shape[1], TABLE_FIELDS)
@@ -118,10 +70,14 @@ class Zones:
         return Zones, (self.rows, self.backend)
 
     @property
+    def _prompt_table_bytes(self) -> int:
+        return self.segments[:, : len(_slots([pack.kind for pack in row.packs] for row in self.rows))].nbytes
+
+    @property
     def nbytes(self) -> int:
         """All that is held for the prompt. Rows that share a pack, as beams do, count it once."""
         pools = sum(pack.pool.nbytes for pack in {pack for row in self.rows for pack in row.packs})
-        return pools + self.segments.nbytes + sum(row.whole_prompt_bytes for row in self.rows)
+        return pools + self._prompt_table_bytes + sum(row.whole_prompt_bytes for row in self.rows)
 
     @property
     def exact_bytes(self) -> int:
@@ -133,9 +89,10 @@ class Zones:
 
     @property
     def new_token_bytes(self) -> int:
-        """The rest: zone C with its spare room, and the kernel's table of it."""
-        table = 0 if self._tails is None else self._tails.nbytes
-        return table + sum(row.tail.nbytes - row.whole_prompt_bytes for row in self.rows)
+        """The rest: zone C with its blocks and its spare room, and the kernel's tables of it."""
+        tables = self.segments.nbytes - self._prompt_table_bytes + (0 if self._tails is None else self._tails.nbytes)
+        pools = sum(pack.pool.nbytes for pack in {pack for row in self.rows for pack in row.blocks})
+        return tables + pools + sum(row.tail.nbytes - row.whole_prompt_bytes for row in self.rows)
 
     def select(self, indices: Iterable[int]) -> "Zones":
         """These rows, for use in place of this object. A row that repeats gets a zone C of its own."""
@@ -191,5 +148,6 @@ def _attend_row(row: Row, queries: Tensor, keys: Tensor, values: Tensor, scale: 
     row.reserve(len(keys))
     tail_keys, tail_values = row.tail[:, :, : row.length + len(keys)]
     tail_keys[:, row.length :], tail_values[:, row.length :] = keys.transpose(0, 1), values.transpose(0, 1)
-    output = torch_attention.attend(queries.transpose(0, 1), row.packs, tail_keys, tail_values, scale, row.window)
+    packs = row.packs + row.blocks
+    output = torch_attention.attend(queries.transpose(0, 1), packs, tail_keys, tail_values, scale, row.window)
     return output.transpose(0, 1)

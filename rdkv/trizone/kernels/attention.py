@@ -43,25 +43,25 @@ def fold_kernel(
     S: tl.constexpr, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr,
     HALF: tl.constexpr, HOPPER: tl.constexpr, MIXED: tl.constexpr,
 ):  # fmt: skip
-    """Fold each mixed segment's key steps and offsets into one query. One more program appends the token to zone C."""
+    """Fold a mixed segment's key steps and offsets into one query. One more program appends the token to zone C."""
     start_next_kernel(HOPPER)
-    g, head, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    program, head, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     row, d, r = token // Q, tl.arange(0, BD), tl.arange(0, KEY_PLANES * BD)
-    if g < tl.num_programs(0) - 1:
+    if program < G * MIXED:
+        s, g = program // G, program % G
         query = queries + ((token * H + head) * G + g) * D
-        for s in range(MIXED):
-            start, _, rows = read_entry(segments + ((row * S + s) * H + head) * TABLE_FIELDS, HALF)
-            offsets = tl.load(start + d, (d < D) & (rows > 0), other=0.0).to(tl.float32)
-            steps = tl.load(start + D + r, r < rows, other=0.0).to(tl.float32)
-            channels = tl.load(as_words(start + D + rows) + r, r < rows, other=0).to(tl.int32)
-            wait_for_inputs(HOPPER)
-            products = tl.load(query + channels, r < rows, other=0.0).to(tl.float32) * steps
-            bias = tl.sum(tl.load(query + d, d < D, other=0.0).to(tl.float32) * offsets)
-            unit = tl.maximum(tl.max(tl.abs(products)), 1e-30) / FOLDED_PEAK
-            coefficients, affine = folded_query(scratch, ((token * S + s) * H + head) * G + g, BD)
-            tl.store(coefficients + r, products * (1 / unit), r < tl.cdiv(rows, 128) * 128)
-            tl.store(affine, unit * CODE_UNIT * scale * LOG2_E)
-            tl.store(affine + 1, bias * scale * LOG2_E)
+        start, _, rows = read_entry(segments + ((row * S + s) * H + head) * TABLE_FIELDS, HALF)
+        offsets = tl.load(start + d, (d < D) & (rows > 0), other=0.0).to(tl.float32)
+        steps = tl.load(start + D + r, r < rows, other=0.0).to(tl.float32)
+        channels = tl.load(as_words(start + D + rows) + r, r < rows, other=0).to(tl.int32)
+        wait_for_inputs(HOPPER)
+        products = tl.load(query + channels, r < rows, other=0.0).to(tl.float32) * steps
+        bias = tl.sum(tl.load(query + d, d < D, other=0.0).to(tl.float32) * offsets)
+        unit = tl.maximum(tl.max(tl.abs(products)), 1e-30) / FOLDED_PEAK
+        coefficients, affine = folded_query(scratch, ((token * S + s) * H + head) * G + g, BD)
+        tl.store(coefficients + r, products * (1 / unit), r < tl.cdiv(rows, 128) * 128)
+        tl.store(affine, unit * CODE_UNIT * scale * LOG2_E)
+        tl.store(affine + 1, bias * scale * LOG2_E)
     else:
         wait_for_inputs(HOPPER)
         tail_keys, tail_values, held = _read_tail(tails, row, head, H, D, keys.dtype.element_ty)
@@ -101,6 +101,12 @@ def store_total(scratch, totals, slot, peak, total, real):
     return 1 / total
 
 
+@triton.jit
+def _first_tile(split, stride, s, SEGMENTS: tl.constexpr):
+    """Each of a head's segments starts at another split, so that short ones do not all fall to the first."""
+    return split if SEGMENTS == 1 else (split + s * tl.maximum(stride // SEGMENTS, 1)) % stride
+
+
 @triton.jit(do_not_specialize=["Q", "splits"])
 def attend_kernel(
     queries, keys, values, segments, tails, scratch, output, scale, Q, splits, parts, totals,
@@ -113,7 +119,8 @@ def attend_kernel(
     stride, row = tl.num_programs(0), token // Q
     entries = segments + (row * S * H + head) * TABLE_FIELDS
     for s in range(MIXED):
-        prefetch_tile(entries + s * H * TABLE_FIELDS, split * GROUPS, D, GROUPS, HALF, HOPPER)
+        first = _first_tile(split, stride, s, MIXED)
+        prefetch_tile(entries + s * H * TABLE_FIELDS, first * GROUPS, D, GROUPS, HALF, HOPPER)
     wait_for_inputs(HOPPER)
     start_next_kernel(HOPPER)
 
@@ -123,21 +130,22 @@ def attend_kernel(
     tail_keys, tail_values, held = _read_tail(tails, row, head, H, D, queries.dtype.element_ty)
     window = tl.load(tails + TAIL_FIELDS * row + 3).to(tl.int32)
     for s in range(MIXED):
-        entry = entries + s * H * TABLE_FIELDS
-        if split * GROUPS * 8 < tl.load(entry + 1):
+        entry, first = entries + s * H * TABLE_FIELDS, _first_tile(split, stride, s, MIXED)
+        if first * GROUPS * 8 < tl.load(entry + 1):
             coefficients, affine = folded_query(scratch, ((token * S + s) * H + head) * G + tl.minimum(g, G - 1), BD)
             unit, bias = tl.load(affine), tl.load(affine + 1)
             peak, total, acc = attend_segment(
-                peak, total, acc, entry, coefficients, unit, bias, split, stride, D, BD, BG, GROUPS, ROWS, HALF, HOPPER
+                peak, total, acc, entry, coefficients, unit, bias, first, stride, D, BD, BG, GROUPS, ROWS, HALF, HOPPER
             )
 
     group = queries + ((token * H + head) * G + tl.minimum(g, G - 1)) * D
     for s in range(MIXED, MIXED + DENSE):
         start, tokens, _ = read_entry(entries + s * H * TABLE_FIELDS, HALF)
-        if split * TOKENS < tokens:
+        first = _first_tile(split, stride, s - MIXED, DENSE)
+        if first * TOKENS < tokens:
             dense_values = tl.multiple_of(start + tokens * D, 16)
             peak, total, acc = _attend_rows(
-                peak, total, acc, group, start, dense_values, tokens, scale, split, stride, D, BD, TOKENS
+                peak, total, acc, group, start, dense_values, tokens, scale, first, stride, D, BD, TOKENS
             )
 
     # Zone C is dealt out from the last split down: those have the fewest packed tiles.

@@ -52,7 +52,7 @@ def plan(
         return Launch(kernel, grid, *shared, *own, launch_pdl=hopper, **options)
 
     launches = [
-        launch(fold_kernel, (group * bool(mixed) + 1, heads, tokens), mixed),
+        launch(fold_kernel, (group * mixed + 1, heads, tokens), mixed),
         launch(
             attend_kernel, (main_splits, heads, tokens), mixed, dense, TILE_GROUPS, TILE_ROWS, TAIL_TOKENS,
             num_warps=1, num_stages=2,
