@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rdkv.runtime.generation import generate, prefill
 
 __all__ = ["Profile", "RdkvError", "TriZoneCache", "calibrate", "generate", "prefill"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Profile": "compress",

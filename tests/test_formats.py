@@ -24,6 +24,13 @@ def test_cache_version_1():
     )
 
 
+def test_cache_version_2():
+    config, step = tiny_model(num_hidden_layers=1).config, load_file(FOLDER / "cache_v2_step.safetensors")
+    (zones,) = rdkv.TriZoneCache.load(FOLDER / "cache_v2.safetensors", config).zones
+    assert len(zones.rows[0].blocks) == 2 and zones.rows[0].until_roll == 60
+    assert relative_error(zones.attend(step["queries"], step["keys"], step["values"], 0.2), step["output"]) < 1e-4
+
+
 def test_profile_version_1():
     profile = rdkv.Profile.load(FOLDER / "profile_v1.json")
     rdkv.TriZoneCache(tiny_model(num_hidden_layers=1).config, "ratequant", bits=4, profile=profile)

@@ -107,7 +107,8 @@ def _budgets(settings: Settings) -> list[tuple[Settings, Budget]]:
 
 def _cells(settings: Settings, variant: str, data_dir: Path | None) -> Iterator[Cell]:
     chosen, budgets = build("method", settings["method"]), _budgets(settings)
-    if settings["question"] == "hidden" and chosen is preset("rdkv_plus"):
+    own_weighting = any(value is not None for value in settings["weighting"].values())
+    if settings["question"] == "hidden" and chosen is preset("rdkv_plus") and not own_weighting:
         chosen = preset("rdkv_plus_hidden")
     _check_options("calibration", Calibration, settings["calibration"])
     calibration = Calibration(**settings["calibration"], data_dir=data_dir)

@@ -34,14 +34,15 @@ def _length_axis(axis: Any, lengths: pd.Series) -> None:
 
 
 def score_against_bytes(run: Run) -> Figures:
-    """A panel for each variant, at the longest length, over all tasks."""
-    rows = overall(run.summary)
+    """At the longest length, a panel for each variant: over all tasks or, for KL, for each."""
+    rows = run.summary if run.bench == "fidelity" else overall(run.summary)
     rows = rows[rows["length"] == rows["length"].max()]
     full, rows = rows[rows["method"] == "full"], rows[rows["method"] != "full"].dropna(subset="score")
     if rows.empty:
         return
-    figure, (axes,) = panels(run, rows["variant"].nunique())
-    for axis, (variant, shown) in zip(axes, rows.groupby("variant", sort=False), strict=True):
+    titles = rows["variant"] if rows["task"].nunique() == 1 else (rows["task"] + " " + rows["variant"]).str.strip()
+    figure, (axes,) = panels(run, titles.nunique())
+    for axis, (title, shown) in zip(axes, rows.groupby(titles, sort=False), strict=True):
         if shown["method"].is_unique:
             names = shown["method"] + shown["kept"].map(" ({:.1%})".format)
             axis.barh(names, shown["score"], color="tab:blue")
@@ -59,7 +60,7 @@ def score_against_bytes(run: Run) -> Figures:
             )
         if axis.get_legend_handles_labels()[0]:
             axis.legend(fontsize=8)
-        axis.set_title(variant, fontsize=10)
+        axis.set_title(title, fontsize=10)
     yield "bytes", figure
 
 

@@ -78,10 +78,14 @@ def _scores(run: Run, published: pd.DataFrame) -> Iterator[Table]:
     yield Table(what, _wide(pd.concat([ours, _published(published)]) if len(published) else ours))
     kept = overall(run.summary)
     yield Table("Stored share of the 16-bit cache.", _wide(_long(kept, "measured", kept["kept"].map("{:.2%}".format))))
+    if "new_budget_tokens" in run.summary and "held_tokens" in run.summary:
+        held = _long(kept, "measured", kept["cell"].map(rows.groupby("cell")["held_tokens"].max()).map("{:.0f}".format))
+        yield Table("The most bytes held for the prompt and all later tokens, in 16-bit tokens a head.", _wide(held))
     gaps = run.table("paired")
-    gaps = gaps[gaps["task"] == rows["task"].iloc[-1]]
+    each_task = run.bench == "fidelity" and rows["task"].nunique() > 1  # KL on unlike texts has no useful mean
+    gaps = gaps[gaps["task"] != "average" if each_task else gaps["task"] == rows["task"].iloc[-1]]
     if len(gaps):
-        shown = gaps[["length", "cell", "other", "n"]].assign(
+        shown = gaps[["task"] * each_task + ["length", "cell", "other", "n"]].assign(
             **{name: gaps[name].map(number, na_action="ignore") for name in ("difference", "ci_low", "ci_high")}
         )
         unit = "mean loss in nats" if run.bench == "wikitext" else "score"
