@@ -72,6 +72,7 @@ class _Held:
 class Plan:
     def __init__(self, method: Method, budget: Budget, accounting: Accounting, layers: Sequence[int]) -> None:
         self.method, self.budget, self.accounting, self.layers = method, budget, accounting, list(layers)
+        self.units: TokenUnits | HeadUnits | None = None
         self.held: list[_Held] = []
         self.curves: list[Curves] = []
         self.known_widths: Tensor | None = None
@@ -79,7 +80,7 @@ class Plan:
     def add(self, states: LayerStates) -> Iterable[Planned]:
         """The layers that can now be packed. Each must be packed before the next is taken, to keep the peak low."""
         method, (heads, length, dim) = self.method, states.keys.shape
-        units = price_units(method, self.budget, self.accounting, length, dim)
+        units = self.units = self.units or price_units(method, self.budget, self.accounting, length, dim)
         curves = states.measure(method.distortion, method.quantizer, method.widths)
         if isinstance(units, HeadUnits):
             return self._add_heads(units, states, curves)
