@@ -13,7 +13,7 @@ from rdkv.runtime.attention import Padding
 from rdkv.trizone.torch_attention import band
 
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-BAND_QUERIES = 512  # at once, where a mask is needed
+BAND_QUERIES = 256  # at once, where a mask is needed
 
 
 def _causal(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
@@ -23,11 +23,13 @@ def _causal(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window:
     attend, length = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True), keys.shape[2]
     follows = 1 < queries.shape[2] < length  # earlier keys
     if 0 < window < length or (follows and not queries.is_cuda):
-        outputs, end = [], length - queries.shape[2]
+        outputs, end, reach = [], length - queries.shape[2], window or length
+        visible = band(BAND_QUERIES, BAND_QUERIES + reach, reach, keys.device)  # every block's mask is a corner of it
+        bias = torch.zeros_like(visible, dtype=queries.dtype).masked_fill_(~visible, -torch.inf)
         for some in queries.split(BAND_QUERIES, 2):
-            start, end = max(0, end - (window or length) + 1), end + some.shape[2]
-            visible = band(some.shape[2], end - start, window, keys.device)
-            outputs.append(attend(some, keys[:, :, start:end], values[:, :, start:end], visible))
+            start, end = max(0, end - reach + 1), end + some.shape[2]
+            mask = bias[-some.shape[2] :, start - end :].contiguous()
+            outputs.append(attend(some, keys[:, :, start:end], values[:, :, start:end], mask))
         return torch.cat(outputs, 2).transpose(1, 2)
     if follows:
         return attend(queries, keys, values, causal_lower_right(queries.shape[2], length)).transpose(1, 2)
