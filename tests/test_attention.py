@@ -139,6 +139,21 @@ def test_uniform_segments_with_odd_shapes_over_several_tiles(backend, quantizer,
 
 
 @both_backends
+@pytest.mark.parametrize("quantizer", QUANTIZERS[:3], ids=type)
+def test_short_uniform_segments_of_one_kind_keep_their_own_scales(backend, quantizer):
+    segments = [uniform(length, quantizer, [3], [5], group=4, dim=32, dtype=torch.float16) for length in (2, 11)]
+    segments[0][1].tokens[:] = 5
+    segments[1][0].keys *= 3
+    check(backend, [segments])
+
+
+@both_backends
+@pytest.mark.parametrize("group", [1, 4, 5, 16])
+def test_query_groups_in_uniform_segments(backend, group):
+    check(backend, [[uniform(60, Kivi(), [4], [3], group=group, dim=64, dtype=torch.float16)]])
+
+
+@both_backends
 def test_rows_and_heads_with_segments_of_different_kinds(backend):
     quarot, dense = uniform(20, QuaRot(), [3, 8], [4, 2]), uniform(37, MinMax(), [16, 16], [16, 16])
     quarot[1].tokens[0] = dense[1].tokens[1] = 0
@@ -216,6 +231,13 @@ def test_128k_tokens_and_equal_reruns(dtype):
         for _ in "ab"
     ]
     assert torch.equal(*runs)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("quantizer", QUANTIZERS, ids=type)
+def test_uniform_splits_of_many_tiles(quantizer):
+    segment = uniform(131072, quantizer, [3, 4, 5, 8], [5, 3, 8, 4], group=4, dim=128, dtype=torch.bfloat16)
+    check("triton", [[segment]], steps=(1, 8))
 
 
 @both_backends

@@ -20,7 +20,7 @@ TILE_GROUPS = 16
 TILE_ROWS = 32
 TAIL_TOKENS = 16
 PROGRAMS_PER_SM = 8
-UNIFORM_PROGRAMS_PER_SM = 32
+UNIFORM_PROGRAMS_PER_SM = 24
 SPLIT_ROOM = 1.4  # the most splits that a head of wide codes may take, over the mean
 MOST_SPLITS = 256
 MERGE_ELEMENTS = 8192
@@ -36,7 +36,7 @@ def plan(
     mixed, dense = slots.count("mixed"), slots.count("dense")
     uniform = len(slots) - mixed - dense
 
-    main_programs = PROGRAMS_PER_SM if mixed or not uniform else PROGRAMS_PER_SM // 4
+    main_programs = PROGRAMS_PER_SM if mixed or dense or not uniform else PROGRAMS_PER_SM // 4
     main_splits = min(MOST_SPLITS, max(1, main_programs * multiprocessors(device) // (tokens * heads)))
     # Of one row and slot. Several waves of short programs even out what the estimate of work misses.
     programs = UNIFORM_PROGRAMS_PER_SM * multiprocessors(device) // (tokens * max(1, uniform))
@@ -62,12 +62,13 @@ def plan(
         assert isinstance(grids, Grids)
         first, (keys, values) = slots.index(grids), grids
         key_turn, value_turn = (grid.rotation and rotation(grid.rotation, dim, device) for grid in grids)
+        key_grid = (keys.axis == "channel", keys.levels, keys.group)
         launches += [
-            launch(turn_kernel, (group, heads, tokens), key_turn, first),
+            launch(turn_kernel, (slots.count(grids) * group, heads, tokens), key_turn, first, *key_grid),
             launch(
-                uniform_kernel, (programs, slots.count(grids), tokens), value_turn, codebooks(device),
+                uniform_kernel, (tokens, slots.count(grids), programs), value_turn, codebooks(device),
                 first, main_splits + (first - mixed - dense) * room, room,
-                keys.axis == "channel", keys.levels, keys.group, values.levels, values.group, values.balanced,
+                *key_grid, values.levels, values.group, values.balanced,
                 num_warps=1, num_stages=1,
             ),
         ]  # fmt: skip
