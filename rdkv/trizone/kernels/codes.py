@@ -39,7 +39,7 @@ def _weave(kept, moved, SHIFT: tl.constexpr, MASK: tl.constexpr):
 
 @triton.jit
 def _drop(words, bits):
-    """`words >> bits`, but for the top bit. Neighbours in a register share their `bits`."""
+    """`words >> bits` for 0 or 1 bits, with any bit shifted in. Neighbours in a register share their `bits`."""
     if INTERPRETED:
         dropped = (words >> bits).to(tl.uint16)
     else:
@@ -107,6 +107,7 @@ def _codebook_ptx(shift, planes):
     """The warp holds a codebook of up to 16 levels one to a lane, and one of up to 64 two to a lane.
 
     A shuffle reads 5 bits of its index, so the codebook is repeated across the lanes and no code needs a mask.
+    Larger codebooks are read from memory.
     """
     lines = []
     if planes == 4:

@@ -161,7 +161,6 @@ def uniform_kernel(
     packed_values = (as_words(balance + D * BALANCED), value_width, groups, scales)
     start = GROUPS * tl.where(split < stride, split, tl.cdiv(groups, GROUPS))
     _prefetch_keys(*packed_keys, start, D, BY_CHANNEL, KEY_GROUP, HOPPER)
-    _prefetch_values(*packed_values, start, D, CHANNEL_GROUPS, EACH, HOPPER)
     wait_for_inputs(HOPPER)
     start_next_kernel(HOPPER)
 
@@ -174,6 +173,7 @@ def uniform_kernel(
     peak, sums = tl.full([BG], LOWEST, tl.float32), tl.zeros([GROUPS, BG], tl.float32)
     accs = (tl.zeros([BLOCK, BG], tl.float32),) * ((D + BLOCK - 1) // BLOCK)
     for first in range(start, groups, stride * GROUPS):
+        _prefetch_values(*packed_values, first, D, CHANNEL_GROUPS, EACH, HOPPER)
         if not BY_CHANNEL:
             token_steps = token_scales(key_steps, groups, first, 1)
         tile = packed_keys + (first, key_unit, folded, group, codebooks)
@@ -210,7 +210,6 @@ def uniform_kernel(
             accs = add_values(*read, D, BG, SIDES, VALUE_LEVELS, VALUE_GROUP, 3)
         else:
             accs = add_values(*read, D, BG, SIDES, VALUE_LEVELS, VALUE_GROUP, 4)
-        _prefetch_values(*packed_values, first + stride * GROUPS, D, CHANNEL_GROUPS, EACH, HOPPER)
 
     g = tl.arange(0, BG // SIDES)
     first_slot = (((token * H + head) * G + g) * splits + first_split + segment * room).to(tl.int64)
