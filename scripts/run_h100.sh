@@ -13,7 +13,7 @@ run() {
 run latency bench=latency bench.lengths=[4096,8192,32768,131072] bench.batches=[1,max]
 run latency_512k bench=latency bench.lengths=524288 bench.engines=[rdkv] methods=[rdkv]
 run latency_plus bench=latency bench.lengths=131072 bench.engines=[rdkv] methods=[rdkv,rdkv_plus]
-run latency_hidden bench=latency bench.lengths=[32768,131072] bench.engines=[rdkv] method=rdkv_plus_hidden budget=0.0625
+run latency_hidden bench=latency bench.lengths=[32768,131072] bench.engines=[rdkv] methods=[rdkv_plus_hidden] budget=0.0625
 run latency_generation bench=latency bench.lengths=32768 bench.engines=[rdkv] bench.batches=[1,16] bench.new_tokens=2000 \
     "methods=[rdkv_plus,{label:bounded,method:rdkv_plus,new_budget_tokens:512}]"
 run ratequant_table10 experiment=ratequant_table10

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tiny import left_padded, tiny_model, token_ids
 
 import rdkv
 from rdkv import RdkvError, TriZoneCache
+from rdkv.bench.timing import copied_rows
 from rdkv.compress import Allocation, LayerStates
 from rdkv.runtime.decoder import Decoder, GraphDecoder
 from rdkv.runtime.forward import generic_forward
@@ -123,3 +125,15 @@ def test_one_graph_serves_2000_tokens(bits):
 def test_refusals(options, message):
     with pytest.raises(RdkvError, match=message):
         cache_for(tiny_model(), **options)
+
+
+@pytest.mark.parametrize("bound", [None, 256])
+def test_timing_a_batch_leaves_the_cache_as_it_was_and_holds_no_second_copy(bound):
+    model = tiny_model()
+    cache = TriZoneCache(model.config, "full", new_budget_tokens=bound)
+    rdkv.prefill(model, token_ids(50), cache)
+    before, first_tail = copy.deepcopy(cache), weakref.ref(cache.zones[0].rows[0].tail)
+    with copied_rows(cache, 2):
+        run(model, token_ids(100, rows=2), cache)
+        assert first_tail() is None  # it grew, and nothing keeps the old one
+    assert torch.equal(*(run(model, token_ids(2), one) for one in (cache, before)))

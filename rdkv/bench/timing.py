@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -133,15 +133,16 @@ def prefill_ours(model: Any, ids: Tensor, compressor: Compressor, backend: str) 
 @contextmanager
 def copied_rows(cache: TriZoneCache, batch: int) -> Iterator[None]:
     """Widen a cache of one row to `batch`, each in memory of its own, as different prompts would be."""
-    length, originals = cache.get_seq_length(), cache.zones
+    seen, originals = cache.get_seq_length(), [(zones, zones.rows[0].length) for zones in cache.zones]
     try:
-        for layer, zones in zip(cache.layers, originals, strict=True):
-            (row,) = zones.rows  # new tokens land past its length, so it is as it was afterwards
-            layer.zones = Zones([replace(row), *(row.to(zones.device, True) for _ in range(batch - 1))], zones.backend)
+        for layer, (zones, _) in zip(cache.layers, originals, strict=True):
+            copies = [zones.rows[0].to(zones.device, copy=True) for _ in range(batch - 1)]
+            layer.zones = Zones(zones.rows + copies, zones.backend)
         yield
-    finally:
-        for layer, zones in zip(cache.layers, originals, strict=True):
-            layer.zones, layer.seen = zones, length
+    finally:  # packing a block makes new rows, so the first one still starts as it did
+        for layer, (zones, length) in zip(cache.layers, originals, strict=True):
+            zones.advance(length - zones.rows[0].length)
+            layer.zones, layer.seen = zones, seen
 
 
 @torch.no_grad()

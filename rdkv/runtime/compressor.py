@@ -84,6 +84,7 @@ class Compressor:
         """Start on the layers that the plan has answered; None keeps this layer whole."""
         peak, layer, keys, values = states.measure(value_peak), states.layer, states.keys, states.values
         quantizer = (self.method or Method()).quantizer
+        # A list is this layer alone, and its packing can start now. Held layers come one by one, to keep the peak low.
         segments = ready[0].segments if isinstance(ready, list) and ready else []
         begun = [begin_pack(keys, values, segment, quantizer) for segment in segments]
 

@@ -2,14 +2,17 @@ format_version: 1
 budget: 0.025
 budget_tokens: null
 bits: null
+new_budget_tokens: null
+new_bits: null
 accounting: stored
 question: seen
 backend: auto
 methods:
+- rdkv
 - rdkv_plus
 budgets: null
 vary: {}
-data_dir: data
+data_dir: null
 seed: 42
 model:
   _target_: rdkv.experiment.models.ModelSource
@@ -85,17 +88,28 @@ resolved:
   dtype: torch.bfloat16
   backend: triton
   weights: 2b20d863d2512a70
-  data: deafa13be4345339
+  data: eb19831abdb1b510
   cells:
+  - cell: rdkv budget=0.025
+    method: rdkv
+    variant: ''
+    budget: 0.025
+    bits: null
+    budget_tokens: null
+    weighting: AttentionMass(form=code window=32 pool=5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,2,4,8,16) key_share=0.5 unit=None scope=None
+      safeguard=0.0 separate=True bounded=False)
+    quantizer: MinMax(tail=0)
   - cell: rdkv_plus budget=0.025
     method: rdkv_plus
     variant: ''
     budget: 0.025
     bits: null
     budget_tokens: null
-    weighting: OutputError(window=128 decay=0.97 reach=12.0 share=0.05 squared=True
+    weighting: OutputError(window=32 earlier=96 decay=1.0 reach=16.0 share=0.02 squared=True
       by_value=True recent=8)
-    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=2)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
     allocator: WaterFilling(widths=(0,2,4,8) key_share=0.5 unit=None scope=model safeguard=0.0
       separate=True bounded=False)
     quantizer: MinMax(tail=0)
@@ -105,14 +119,14 @@ environment:
   - bench=latency
   - bench.lengths=131072
   - bench.engines=[rdkv]
-  - methods=[rdkv_plus]
+  - methods=[rdkv,rdkv_plus]
   - model=llama31_8b
   - model.random_weights=true
   - out=results/latency_plus
-  commit: null
+  commit: 6fd7f56e6bbd-dirty
   device: NVIDIA H100 80GB HBM3
   versions:
-    rdkv: 0.1.0
+    rdkv: 0.2.0
     python: 3.12.3
     torch: 2.11.0
     transformers: 5.17.0
