@@ -84,6 +84,17 @@ def test_both_loops_agree_and_padded_rows_equal_their_solo_runs(kind):
     assert DEVICE.type == "cuda" or (torch.equal(output, stock) and torch.equal(output[1, -10:], alone[0, -10:]))
 
 
+@pytest.mark.parametrize("prompt", [20, 200])
+def test_a_model_with_only_sliding_layers_is_bounded_inside_its_window(prompt):
+    model = tiny_model("mistral", sliding_window=1000)
+    cache = TriZoneCache(model.config, budget=0.2, new_budget_tokens=256)
+    for size in (prompt, 700):
+        run(model, token_ids(size), cache)
+    assert cache.new_token_bytes <= BOUND
+    with pytest.raises(RdkvError, match="sliding window of 1000"):
+        run(model, token_ids(300), cache)
+
+
 def test_a_saved_or_copied_cache_goes_on_rolling(tmp_path):
     model = tiny_model()
     cache = cache_for(model, new_budget_tokens=256)

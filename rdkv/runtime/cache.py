@@ -113,8 +113,8 @@ class TriZoneCache(Cache):
             raise RdkvError("the cache's layers disagree: an earlier pass failed, or was another model's; call reset()")
         if window and first.seen + count > window and first.zones and first.zones.slots:
             raise RdkvError(
-                f"this model's sliding window of {window} tokens cannot move over a compressed prompt "
-                f"({first.seen + count} tokens asked for); stay inside it, or use budget=1"
+                f"this model's sliding window of {window} tokens cannot move over a compressed prompt or blocks "
+                f"({first.seen + count} tokens asked for); stay inside it, or use budget=1 and no new_budget_tokens"
             )
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:

@@ -74,7 +74,8 @@ class Prompt:
         for place, finish in pending.items():
             own, compressor = self.places[place]
             for layer, row, segments in finish():
-                row.rolling = None if self.windows[layer] else compressor.rolling  # a window is its own bound
+                if compressor.rolling and (not self.windows[layer] or all(self.windows)):  # the budget's layers
+                    row.rolling, row.window = compressor.rolling, 0  # `check_room` keeps it inside any window
                 if self.keep_widths:
                     row.widths = Widths.of(segments, row, self.lengths[own])
                 self.packed[layer][place] = row
