@@ -64,8 +64,9 @@ class Prompt:
 
     def _places_of(self, row: int, waiting: bool) -> list[int]:
         """A row's places that wait for it to be re-read, or the others."""
-        places = enumerate(zip(self.places, self.plans, strict=True))
-        return [i for i, ((own, one), plan) in places if own == row and bool(plan and one.rereads) == waiting]
+        each = len(self.places) // len(self.lengths)
+        own = range(row * each, (row + 1) * each)
+        return [i for i in own if bool(self.plans[i] and self.places[i][1].rereads) == waiting]
 
     def _allocate(self, states: LayerStates, places: list[int]) -> dict[int, Finish]:
         return {i: self.places[i][1].begin(states, self.plans[i], self.windows[states.layer]) for i in places}

@@ -1,4 +1,4 @@
-"""Have the model repeat a prompt from its dense cache, a chunk at a time, as KVzip does (Kim et al., 2025)."""
+"""Have the model repeat a prompt from its dense cache, a chunk at a time, as KVzip does (arXiv 2505.23416)."""
 
 from collections.abc import Callable, Sequence
 from os.path import commonprefix
