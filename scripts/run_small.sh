@@ -29,12 +29,13 @@ run latency_cpu bench=latency "methods=[full,rdkv,rdkv_plus]" # on an idle machi
 half=model.dtype=bfloat16
 ruler="bench=ruler bench.lengths=4096 bench.samples=10 bench.new_tokens=64"
 run plus_ablation_135m $half experiment=rdkv_plus_ablation bench.samples=16
-run plus_kl_8k_135m $half experiment=rdkv_plus_fidelity bench.lengths=8192 bench.samples=6
+run plus_kl_8k_135m $half experiment=rdkv_plus_fidelity bench.lengths=8192 bench.samples=4
 for size in 135m 360m; do
     model=smollm2_$size
     run plus_kl_$size $half experiment=rdkv_plus_fidelity
     run plus_ruler_$size $half $ruler "methods=[full,rdkv,rdkv_plus]"
     run plus_hidden_$size $half $ruler experiment=rdkv_plus_hidden
-    run plus_generation_$size $half experiment=rdkv_plus_generation
-    run plus_longbench_$size $half bench=longbench $longbench "methods=[full,rdkv,rdkv_plus]" "budgets=[0.025,0.1]"
+    [ $size = 135m ] && fewer= || fewer=bench.samples=3
+    run plus_generation_$size $half experiment=rdkv_plus_generation $fewer
+    run plus_longbench_$size $half bench=longbench $longbench "methods=[full,rdkv,rdkv_plus]" "budgets=[0.025,0.1]" $fewer
 done
