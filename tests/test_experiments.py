@@ -20,6 +20,7 @@ TINY = {
     "Niah": "bench.lengths=[500,600] bench.depths=[0,50] bench.new_tokens=2",
     "Latency": "model.random_weights=false bench.lengths=2200 bench.new_tokens=1",
     "Wikitext": "bench.path=text.txt bench.samples=1 bench.lengths=64 bench.scored=4",
+    "Fidelity": "bench.tasks=[lcc,needles] bench.samples=1 bench.lengths=1400 bench.scored=90",
     "Downstream": "bench.tasks=[arc_challenge] bench.samples=1",
     "CalibrationReport": "",
     "AllocationReport": "bench.path=text.txt bench.samples=1 bench.length=512",
@@ -80,3 +81,14 @@ def test_names_stay_text():
     assert markup.markdown(table).splitlines()[2:] == ["| x\\|y |", "| --- |", r"| \[1] \& \$2 \<b\> \\no line |"]
     assert r"{[}1] \& \$2 \textless{}b\textgreater{} \textbackslash{}no line \\" in markup.latex(table)
     assert r"\caption{50\% of a\_b}" in markup.latex(table)
+
+
+def test_kl_is_paired_across_budgets_and_reported_for_each_task(cli, data_dir):
+    summary = run_tiny(cli, data_dir, "rdkv_plus_fidelity", "budgets=[0.05,0.1]").set_index(["task", "cell"])
+    pairs = pd.read_csv("results/rdkv_plus_fidelity/paired.csv").set_index(["task", "cell", "other"])["difference"]
+    half, whole, scores = "rdkv_plus budget=0.05", "rdkv budget=0.1", summary["score"]
+    for task in ("lcc", "needles"):
+        assert pairs[task, half, whole] == pytest.approx(scores[task, half] - scores[task, whole], abs=1e-4)
+    assert ("lcc", half, "rdkv_plus budget=0.1") not in pairs and "answer" in summary["protocol"]["needles", half]
+    write_tables(Path("results"), Path("tables"), ROOT / "results/published.csv")
+    assert f"| needles | 1400 | {half} | {whole} |" in Path("tables/rdkv_plus_fidelity.md").read_text()
