@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from rdkv.bench.longbench_tasks import CATEGORIES
-from rdkv.report.runs import Run
+from rdkv.report.runs import Run, budget_labels
 from rdkv.report.tables import MEASURE, overall
 
 Figures = Iterator[tuple[str, Figure]]
@@ -51,7 +51,8 @@ def score_against_bytes(run: Run) -> Figures:
         else:
             for method, points in shown.sort_values("kept").groupby("method"):
                 axis.plot(points["kept"], points["score"], "o-", label=method, markersize=4)
-            log_axis(axis, shown["kept"].quantile([0, 0.5, 1]), "stored share of the 16-bit cache", "{:.1%}".format)
+            ticks = shown["kept"].groupby(budget_labels(shown)).mean()
+            log_axis(axis, ticks, "stored share of the 16-bit cache", "{:.1%}".format)
             wide = run.bench in MEASURE and shown["score"].max() > 8 * shown["score"].min() > 0
             axis.set(ylabel=MEASURE.get(run.bench, f"{run.bench} score"), yscale="log" if wide else "linear")
         for score in full["score"] if run.bench != "fidelity" else ():

@@ -2,6 +2,8 @@ format_version: 1
 budget: 0.025
 budget_tokens: null
 bits: null
+new_budget_tokens: null
+new_bits: null
 accounting: stored
 question: seen
 backend: auto
@@ -14,7 +16,6 @@ methods:
 - snap_zip
 - streaming_llm
 - hqekv
-- rdkv_plus
 budgets:
 - 0.025
 - 0.05
@@ -415,67 +416,19 @@ resolved:
     allocator: WaterFilling(widths=(0,2,4) key_share=0.5 unit=None scope=None safeguard=0.0
       separate=True bounded=False)
     quantizer: Kivi(tail=64 group=32)
-  - cell: rdkv_plus budget=0.025
-    method: rdkv_plus
-    variant: ''
-    budget: 0.025
-    bits: null
-    budget_tokens: null
-    weighting: OutputError(window=128 decay=0.97 reach=12.0 share=0.05 squared=True
-      by_value=True recent=8)
-    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=2)
-    allocator: WaterFilling(widths=(0,2,4,8) key_share=0.5 unit=None scope=model safeguard=0.0
-      separate=True bounded=False)
-    quantizer: MinMax(tail=0)
-  - cell: rdkv_plus budget=0.05
-    method: rdkv_plus
-    variant: ''
-    budget: 0.05
-    bits: null
-    budget_tokens: null
-    weighting: OutputError(window=128 decay=0.97 reach=12.0 share=0.05 squared=True
-      by_value=True recent=8)
-    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=2)
-    allocator: WaterFilling(widths=(0,2,4,8) key_share=0.5 unit=None scope=model safeguard=0.0
-      separate=True bounded=False)
-    quantizer: MinMax(tail=0)
-  - cell: rdkv_plus budget=0.1
-    method: rdkv_plus
-    variant: ''
-    budget: 0.1
-    bits: null
-    budget_tokens: null
-    weighting: OutputError(window=128 decay=0.97 reach=12.0 share=0.05 squared=True
-      by_value=True recent=8)
-    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=2)
-    allocator: WaterFilling(widths=(0,2,4,8) key_share=0.5 unit=None scope=model safeguard=0.0
-      separate=True bounded=False)
-    quantizer: MinMax(tail=0)
-  - cell: rdkv_plus budget=0.2
-    method: rdkv_plus
-    variant: ''
-    budget: 0.2
-    bits: null
-    budget_tokens: null
-    weighting: OutputError(window=128 decay=0.97 reach=12.0 share=0.05 squared=True
-      by_value=True recent=8)
-    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=2)
-    allocator: WaterFilling(widths=(0,2,4,8) key_share=0.5 unit=None scope=model safeguard=0.0
-      separate=True bounded=False)
-    quantizer: MinMax(tail=0)
 environment:
   experiment: null
   arguments:
   - bench=fidelity
-  - methods=[full,rdkv,snapkv,adakv,think,snap_zip,streaming_llm,hqekv,rdkv_plus]
+  - methods=[full,rdkv,snapkv,adakv,think,snap_zip,streaming_llm,hqekv]
   - budgets=[0.025,0.05,0.1,0.2]
   - bench.samples=8
   - model=smollm2_135m
-  - out=results/fidelity
-  commit: cc6db90bdfb4
+  - out=out/fidelity
+  commit: 4fd1e2e793ab
   device: cpu (1 threads)
   versions:
-    rdkv: 0.1.0
+    rdkv: 0.2.0
     python: 3.11.7
     torch: 2.13.0+cpu
     transformers: 5.17.0
