@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rdkv.compress.probe import probed, probed_ahead
 from rdkv.compress.states import LayerStates
-from rdkv.compress.weighting import PROTECTED, AttentionMass, Weights
+from rdkv.compress.weighting import PROTECTED, Weights, channel_energies
 from rdkv.errors import check_choice, check_count, check_range
 
 
@@ -63,4 +63,4 @@ class OutputError:
         if self.by_value:
             tokens = tokens * states.measure(_distances)
         is_recent = torch.arange(tokens.shape[1], 0, -1, device=tokens.device) <= self.recent
-        return Weights(tokens.masked_fill(is_recent, PROTECTED), states.measure(AttentionMass()).channels)
+        return Weights(tokens.masked_fill(is_recent, PROTECTED), states.measure(channel_energies))

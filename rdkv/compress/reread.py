@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rdkv.compress.states import LayerStates, Rereading
-from rdkv.compress.weighting import PROTECTED, AttentionMass, Weights
+from rdkv.compress.weighting import PROTECTED, Weights, channel_energies
 from rdkv.errors import check_choice
 
 CPU_QUERIES, GPU_QUERIES = 128, 1024  # of each head at once: a CPU's logits stay in its cache
@@ -41,4 +41,4 @@ class Reread:
 
     def __call__(self, states: LayerStates) -> Weights:
         tokens = getattr(states.reread(), self.statistic).clamp(max=PROTECTED)
-        return Weights(tokens, states.measure(AttentionMass()).channels)
+        return Weights(tokens, states.measure(channel_energies))

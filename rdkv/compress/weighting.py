@@ -41,6 +41,12 @@ def _channel_norms(states: LayerStates, window: int) -> Tensor:
     return queries * torch.linalg.vector_norm(states.keys, dim=1, dtype=torch.float32)
 
 
+def channel_energies(states: LayerStates, window: int = 32) -> Tensor:
+    """RDKV's weights of the key channels: mean(q^2) of the last `window` queries times mean(k^2), [H, D]."""
+    _, group, count, _ = last_queries(states, window).shape
+    return states.measure(_channel_norms, window).square() / (group * count * states.keys.shape[1])
+
+
 def _check_probe(window: int, pool: int) -> None:
     check_count("weighting.window", window)
     check_count("weighting.pool", pool)
@@ -66,17 +72,16 @@ class AttentionMass:
         _check_probe(self.window, self.pool)
 
     def __call__(self, states: LayerStates) -> Weights:
-        _, length, dim = states.keys.shape
-        _, group, window, _ = last_queries(states, self.window).shape
-        mass, norms = states.measure(probed, self.window), states.measure(_channel_norms, self.window)
+        _, _, window, dim = last_queries(states, self.window).shape
+        mass = states.measure(probed, self.window)
         if self.form == "paper":
             return Weights(
                 moving_average(mass, self.pool) * _spread(states.values, 2),
-                norms * dim**-0.5 * _spread(states.keys, 1),
+                states.measure(_channel_norms, self.window) * dim**-0.5 * _spread(states.keys, 1),
             )
         per_viewer = mass / window
         per_viewer[:, -window:] *= constant(tuple(window / viewers for viewers in range(window, 0, -1)), mass.device)
-        return Weights(moving_average(per_viewer, self.pool), norms.square() / (group * window * length))
+        return Weights(moving_average(per_viewer, self.pool), channel_energies(states, self.window))
 
 
 @dataclass(frozen=True)
