@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
+VLLM := .venv-vllm
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -rs -n auto --maxprocesses 8 --dist worksteal
 
 RESULTS ?= results
 
-.PHONY: run test test-all test-oldest test-both test-models lint plots
+.PHONY: run test test-all test-oldest test-both test-models test-vllm lint plots
 
 run: $(VENV)/installed ## SmolLM2-135M on two RULER tasks that it can do and that need no corpus, beside the full cache
 	$(BIN)/python run.py methods=[full,snapkv,rdkv,rdkv_plus] budget=0.025 bench.lengths=2048 bench.samples=4 \
@@ -27,6 +28,9 @@ test-models: $(OLDEST)/installed ## a tiny model of every family, on both releas
 	$(BIN)/python tests/sweep.py
 	PYTHONPATH=$(OLDEST) $(BIN)/python tests/sweep.py
 
+test-vllm: $(VLLM)/installed ## the vLLM plug-in on a CPU, in an environment of its own
+	OMP_NUM_THREADS=1 $(VLLM)/bin/python -m pytest -q -rs tests_vllm
+
 plots: $(VENV)/installed
 	$(BIN)/python -m rdkv.report "$(RESULTS)"
 
@@ -42,4 +46,9 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(OLDEST)/installed: $(VENV)/installed
 	$(BIN)/python -m pip install -q --upgrade --target $(OLDEST) transformers==5.17.0
+	touch $@
+
+$(VLLM)/installed: pyproject.toml # vLLM pins its own PyTorch
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/python -m pip install -q -e '.[vllm]' pytest
 	touch $@

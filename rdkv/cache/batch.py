@@ -12,7 +12,7 @@ from torch import Tensor
 from rdkv.cache.closing import Closing, Host
 from rdkv.cache.finite import check_finite, peaks_of
 from rdkv.cache.layers import HeadShape, Layer
-from rdkv.cache.rows import Arrived, Sight, ahead_in, arrived_in, attend_alone, padded_output
+from rdkv.cache.rows import Arrived, Sight, ahead_in, arrived_in, attend_alone, padded_output, store_and_attend
 from rdkv.cache.sequence import Sequence
 from rdkv.cache.store import Store
 from rdkv.cache.tables import Segments, segments_of
@@ -258,13 +258,8 @@ class Batch:
             if not sequence.arriving:
                 outputs.append(new.queries)
                 continue
-            store, due = sequence.stores[layer.number], sequence.due if layer.budgeted else None
-            store.reserve(sequence.length, sequence.arriving, due)
-            store.write(sequence.length, *new, due)
-            exact_keys, exact_values = store.exact(sequence.new_length).transpose(1, 2)[:, None]
-            reach = store.reach()._replace(ahead=ahead_in(sight, row))
-            packs = self._readable(store, backend)
-            outputs.append(attend_span(new.queries[None], exact_keys, exact_values, scoring, reach, backend, packs)[0])
+            packs = self._readable(sequence.stores[layer.number], backend)
+            outputs.append(store_and_attend(sequence, layer, new, scoring, backend, packs, ahead_in(sight, row)))
         return padded_output(outputs, queries, sight)
 
     def _readable(self, store: Store, backend: str) -> list:

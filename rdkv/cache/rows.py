@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rdkv.cache.layers import Layer
+from rdkv.cache.sequence import Sequence
 from rdkv.trizone.attention import attend_span
 from rdkv.trizone.sight import Reach, Scoring
 
@@ -63,3 +64,15 @@ def attend_alone(
         else:
             outputs.append(new.queries)
     return padded_output(outputs, queries, sight)
+
+
+def store_and_attend(
+    sequence: Sequence, layer: Layer, new: Arrived, scoring: Scoring, backend: str, packs: list, ahead: Tensor | None
+) -> Tensor:
+    """The output [T, H * G, D] for one sequence's new tokens, over them, its exact ones and `packs`."""
+    store, due = sequence.stores[layer.number], sequence.due if layer.budgeted else None
+    store.reserve(sequence.length, sequence.arriving, due)
+    store.write(sequence.length, *new, due)
+    exact_keys, exact_values = store.exact(sequence.new_length).transpose(1, 2)[:, None]
+    reach = store.reach()._replace(ahead=ahead)
+    return attend_span(new.queries[None], exact_keys, exact_values, scoring, reach, backend, packs)[0]

@@ -28,8 +28,8 @@ def segment_kinds(rows: Iterable[list[Packed]]) -> tuple[Hashable, ...]:
     return tuple(most.elements())
 
 
-def segments_of(rows: list[list[Packed]], heads: int, device: torch.device) -> Segments:
-    kinds = segment_kinds(rows)
+def segment_lines(rows: list[list[Packed]], kinds: tuple[Hashable, ...], heads: int) -> np.ndarray:
+    """[B, S, H, TABLE_FIELDS], for `kinds` that are enough for every row."""
     first_line = {kind: kinds.index(kind) for kind in set(kinds)}
     places = []
     for row, packs in enumerate(rows):
@@ -40,4 +40,9 @@ def segments_of(rows: list[list[Packed]], heads: int, device: torch.device) -> S
     table = np.zeros((len(rows) * len(kinds), heads, TABLE_FIELDS), np.int64)
     if places:
         table[places] = tables_of([pack for packs in rows for pack in packs])
-    return Segments(kinds, to_device(table.reshape(len(rows), len(kinds), heads, TABLE_FIELDS), device))
+    return table.reshape(len(rows), len(kinds), heads, TABLE_FIELDS)
+
+
+def segments_of(rows: list[list[Packed]], heads: int, device: torch.device) -> Segments:
+    kinds = segment_kinds(rows)
+    return Segments(kinds, to_device(segment_lines(rows, kinds, heads), device))

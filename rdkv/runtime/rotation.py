@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rdkv.compress.rotation import UNROTATED, Rotation
 from rdkv.errors import RdkvError
@@ -76,33 +76,44 @@ def _find(model: Any, is_long: bool) -> dict[int, Rotation | None]:
     limit = switch or most_positions(config) or POSITIONS[-1]
     positions = [position for position in POSITIONS if position < limit] + ([limit] if is_long else [])
     states = lone_tokens(model, positions)
-    steps = torch.tensor(positions, dtype=torch.float64, device="cpu")[:, None]
-    candidates = [UNROTATED, *_candidates(model)]  # read after the pass, which has set a long RoPE's frequencies
+    frequencies = _frequencies(model)  # read after the pass, which has set a long RoPE's
     _, first_values = next(iter(states.values()))
-    has_added_positions = _error(UNROTATED, first_values, steps) > ROUNDING
-    if len(candidates) == 1 and has_added_positions and not has_rope(config):
+    has_added_positions = _error(UNROTATED, first_values, positions) > ROUNDING
+    if not frequencies and has_added_positions and not has_rope(config):
         return dict.fromkeys(states, UNROTATED)
-    found: dict[int, Rotation | None] = {}
-    for layer, (keys, _) in states.items():
-        errors = [_error(candidate, keys, steps) for candidate in candidates]
-        best = min(range(len(candidates)), key=errors.__getitem__)
-        found[layer] = candidates[best] if errors[best] < TOLERANCE else None
-    return found
+    return {layer: fitting_rotation(frequencies, keys, positions) for layer, (keys, _) in states.items()}
 
 
-def _candidates(model: Any) -> Iterator[Rotation]:
-    buffers = decoder_of(model).named_buffers()
-    held = [buffer.float().cpu() for name, buffer in buffers if name.endswith("inv_freq") and buffer.ndim == 1]
+def frequencies_in(module: nn.Module) -> list[Tensor]:
+    buffers = module.named_buffers()
+    return [buffer.float().cpu() for name, buffer in buffers if name.endswith("inv_freq") and buffer.ndim == 1]
+
+
+def _frequencies(model: Any) -> list[Tensor]:
+    held = frequencies_in(decoder_of(model))
     if channels := getattr(text_config(model.config), "rotary_dim", None):  # GPT-J holds a table of sines instead
         held.append(FIRST_ROPE_BASE ** (-torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels))
-    for frequencies in held:
+    return held
+
+
+def fitting_rotation(frequencies: list[Tensor], keys: Tensor, positions: list[int]) -> Rotation | None:
+    """Which of the model's sets of frequencies, if any, explains one token's keys [positions, H, D]."""
+    candidates = [UNROTATED, *_candidates(frequencies)]
+    errors = [_error(candidate, keys, positions) for candidate in candidates]
+    best = min(range(len(candidates)), key=errors.__getitem__)
+    return candidates[best] if errors[best] < TOLERANCE else None
+
+
+def _candidates(frequencies: list[Tensor]) -> Iterator[Rotation]:
+    for one_set in frequencies:
         for interleaved in (False, True):
-            yield Rotation(frequencies, interleaved)
-            yield Rotation(-frequencies, interleaved)
+            yield Rotation(one_set, interleaved)
+            yield Rotation(-one_set, interleaved)
 
 
-def _error(rotation: Rotation, keys: Tensor, steps: Tensor) -> float:
+def _error(rotation: Rotation, keys: Tensor, positions: list[int]) -> float:
     if 2 * len(rotation.frequencies) > keys.shape[2]:
         return torch.inf
+    steps = torch.tensor(positions, dtype=torch.float64, device="cpu")[:, None]
     turned = rotation.turn_(keys[:1].expand_as(keys).clone(), rotation.turns(steps))
     return float((turned - keys).norm() / keys.norm().clamp(min=1e-30))
