@@ -15,7 +15,7 @@ from rdkv.runtime.feeding import prefill
 from rdkv.runtime.generation import generate
 
 __all__ = ["Profile", "RdkvError", "TriZoneCache", "calibrate", "compress", "generate", "prefill"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 def __getattr__(name: str) -> Any:

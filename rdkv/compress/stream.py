@@ -43,14 +43,16 @@ class Predicted(Profiled):
     reach: float = 16.0
     share: float = 0.02
     recent: int = 8
+    later_probes: float = 256.0  # in place of `probes`, in each span after a sequence's first
 
     def __post_init__(self) -> None:
         check_count("weighting.window", self.window)
         check_count("weighting.earlier", self.earlier)
         check_count("weighting.recent", self.recent, least=0)
         check_spread(self.reach, self.share)
-        if self.probes != 0:
-            check_range("weighting.probes", self.probes, 0, 1e6, "what the probes count for beside the prediction")
+        for name, factor in (("probes", self.probes), ("later_probes", self.later_probes)):
+            if factor != 0:
+                check_range(f"weighting.{name}", factor, 0, 1e6, "what the probes count for beside the prediction")
 
     def carry(self, states: LayerStates) -> Tensor:
         """A token's prediction is made once, from its exact keys and values, and then stays with it."""
@@ -58,9 +60,10 @@ class Predicted(Profiled):
 
     def __call__(self, states: LayerStates) -> Weights:
         squares = states.measure(self.carry).square()
-        if self.probes:
+        factor = self.probes if states.earlier is None else self.later_probes
+        if factor:
             attention = states.measure(probed_ahead, self.window, self.earlier, 1.0, True)
-            squares = squares.add(spread_forward(attention, states, self.reach, self.share), alpha=self.probes)
+            squares = squares.add(spread_forward(attention, states, self.reach, self.share), alpha=factor)
         is_sink = (states.positions >= 0) & (states.positions < FIRST_TOKENS)
         tokens = squares.sqrt().masked_fill(is_sink, PROTECTED)
         return Weights(protect_newest(tokens, self.recent), states.measure(channel_energies))
