@@ -20,6 +20,7 @@ CONFIGS = HERE / "rdkv/conf" if (HERE / "rdkv/conf").is_dir() else HERE / "conf"
 PARTS = ("weighting", "distortion", "allocator", "quantizer")
 PART_OPTION = rf"({'|'.join(PARTS)})\.[\w.]+="
 HELP_WIDTH = 118
+BUILT_BY_HYDRA = ["rdkv.report.callback.SweepReport", "hydra_plugins.*"]  # the run builds its own parts
 
 
 def _options(name: str, classes: dict[str, ast.ClassDef]) -> dict[str, str]:
@@ -65,11 +66,11 @@ def part_options() -> str:
 def main() -> None:
     """A part's options depend on its class, so Hydra is told to take any. The run refuses unknown ones."""
     sys.argv[1:] = [f"++{argument}" if re.match(PART_OPTION, argument) else argument for argument in sys.argv[1:]]
-    OmegaConf.register_new_resolver("rdkv_part_options", part_options, replace=True)
+    OmegaConf.register_resolver("rdkv_part_options", part_options, replace=True)
     run_job()
 
 
-@hydra.main(config_path=str(CONFIGS), config_name="config", version_base="1.3")
+@hydra.main(config_path=str(CONFIGS), config_name="config", execution_whitelist=BUILT_BY_HYDRA)
 def run_job(config: DictConfig) -> Path:
     from rdkv.errors import RdkvError
     from rdkv.experiment.command import Command

@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     args = parser.parse_args()
     rows = []
-    with initialize_config_dir(str(CONFIGS), version_base="1.3"):
+    with initialize_config_dir(str(CONFIGS)):
         first = prepared(*RULER, *args.settings)
         with first.source.loaded(first.config, first.setup.seed) as model:
             for name, case in CASES.items():

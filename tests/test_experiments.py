@@ -35,7 +35,7 @@ QUICK = (*DRAWN, "rdkv_table2", "rdkv_table3", "rdkv_stream_turns")
 
 @cache
 def settings_of(experiment):
-    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+    with initialize_config_dir(str(ROOT / "conf")):
         return OmegaConf.to_container(compose("config", [f"experiment={experiment}"]), resolve=True)
 
 

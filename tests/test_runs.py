@@ -112,7 +112,7 @@ def test_a_sweep_runs_its_good_jobs_and_reports_a_bad_ones_cause(cli, capfd, lau
 
 def test_the_slurm_launcher_requeues_and_asks_for_a_gpu_cores_and_memory():
     pytest.importorskip("submitit")
-    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+    with initialize_config_dir(str(ROOT / "conf")):
         launcher = compose("config", ["hydra/launcher=slurm"], return_hydra_config=True).hydra.launcher
     assert launcher._target_.endswith("SlurmLauncher") and launcher.max_num_timeout * launcher.timeout_min > 7 * 24 * 60
     assert launcher.gpus_per_node == 1 and launcher.cpus_per_task > 1 and launcher.mem_gb >= 32

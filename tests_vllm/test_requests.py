@@ -2,6 +2,8 @@
 
 import random
 from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from rdkv.cache.sequence import Sequence
 from rdkv.compress.presets import PRESETS
 from rdkv.compress.rotation import Rotation
 from rdkv.trizone.sight import Scoring
+from rdkv.vllm.rehearsal import NAME, rehearse
 from rdkv.vllm.requests import Pass, Requests, Row
 from rdkv.vllm.reservation import Reservation
 from rdkv.vllm.rotation import frequencies_of
@@ -102,6 +105,20 @@ def test_any_cuts_give_the_same_packs_within_the_reservation_and_the_tables(give
         batch.end()
     assert packs_of(sequence)
     assert packs_of(sequence) == packs_of(plain)
+
+
+def test_the_rehearsal_packs_the_longest_prompt_and_leaves_nothing_behind():
+    requests, stages = requests_for({"budget": 0.1}, 500, torch.bfloat16), []
+
+    @contextmanager
+    def stage():
+        yield
+        sequence = requests.by_id[NAME].sequence
+        stages.append((sequence.length, sequence.lead.offset))
+
+    rehearse(requests, 150, SimpleNamespace(stage=stage))
+    assert stages[-1] == (500, 500)
+    assert not requests.by_id
 
 
 def test_frequencies_are_read_from_a_bfloat16_table():

@@ -1,7 +1,8 @@
 """What makes two runs the same: all that can change a result, and nothing else. Data is compared sample by sample.
 
 A setting or an option that a saved run has never heard of is no difference while it has its default. So one that
-is added needs a default that keeps the results as they were, or else an entry in FORMER_BEHAVIOUR.
+is added needs a default that keeps the results as they were, or else an entry in FORMER_BEHAVIOUR, or
+for a part's option in `_former_options`.
 """
 
 from dataclasses import MISSING, fields, is_dataclass
@@ -12,6 +13,7 @@ from hydra.utils import get_object
 from rdkv.bench.base import Cell, Record
 from rdkv.bench.contents import contents, named_code
 from rdkv.bench.timing import device_name
+from rdkv.compress import OutputError, Predicted, Weighting
 from rdkv.compress.method import PARTS
 from rdkv.experiment.cells import CELL_KEYS
 from rdkv.experiment.command import Settings
@@ -52,8 +54,19 @@ def unstated(run: "PreparedRun") -> Record:
     cells = {}
     for cell in run.setup.cells:
         parts = {group: option_defaults(getattr(cell.method, group)) for group in PARTS if cell.method}
+        if cell.method and (cell.policy.later != "exact" or run.setup.prefill_chunk_size):
+            parts["weighting"] |= _former_options(cell.method.weighting)
         cells[cell.name] = settings | parts
     return settings | {"bench": _bench_options(settings), "cells": cells}
+
+
+def _former_options(weighting: Weighting) -> Record:
+    """With these, later spans are weighed as the first is, which is how they were before the options existed."""
+    if isinstance(weighting, OutputError):
+        return {"later_power": 1}
+    if isinstance(weighting, Predicted):
+        return {"later_probes": weighting.probes}
+    return {}
 
 
 def _bench_options(settings: Settings) -> Settings:
