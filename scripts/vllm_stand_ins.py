@@ -88,7 +88,7 @@ def load_llama_here() -> None:
 
 
 def engine_arguments() -> dict[str, Any]:
-    """For `vllm.LLM`. Its torch.compile mode is left off, since that needs a newer torch than rdkv is measured on."""
+    """For `vllm.LLM`. Its torch.compile mode is left off, since that fails on the torch that rdkv is timed with."""
     if not ON_GPU:
         kernels: dict[str, Any] = {"enable_jit_warmup": False}
         return {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}, "kernel_config": kernels}
