@@ -106,7 +106,7 @@ def test_a_sweep_runs_its_good_jobs_and_reports_a_bad_ones_cause(cli, capfd, lau
         cli(f"hydra/launcher={launcher}", *JSONL, "allocator=greedy", "question=maybe,seen", "--multirun")
     (summary,) = Path("out").glob("*/summary.csv")
     assert stopped.value.code == 1 and pd.read_csv(summary)["method"].tolist() == ["rdkv(allocator=greedy)"]
-    last_line = capfd.readouterr().err.partition("error in the job")[2].split("\n")[0]
+    last_line = capfd.readouterr().err.rpartition("error in the job")[2].split("\n")[0]
     assert "question=maybe`: unknown question 'maybe'" in last_line
 
 
