@@ -72,20 +72,20 @@ def test_a_cut_anywhere_resumes_to_the_same_files(cli, own):
 
 
 @pytest.mark.parametrize("later", ["exact", "compress"])
-def test_a_run_from_before_later_spans_had_their_own_weights_goes_on_only_if_it_has_none(cli, own, later):
+def test_a_run_from_before_turns_had_their_own_weights_goes_on_only_if_it_has_none(cli, own, later):
     command = *JSONL, "method=rdkv_plus", f"later={later}"
     cli(*command)
     expected, config = files("out"), yaml.safe_load(Path("out/config.yaml").read_text())
     (cell,) = config["resolved"]["identity"]["cells"].values()
-    del cell["weighting"]["later_power"]
+    del cell["weighting"]["turn_power"]
     Path("out/config.yaml").write_text(yaml.safe_dump(config))
     first_record = Path("out/samples.jsonl").read_text().splitlines(keepends=True)[0]
-    Path("out/samples.jsonl").write_text(first_record.replace(" later_power=0.5", ""))
+    Path("out/samples.jsonl").write_text(first_record.replace(" turn_power=0.5", ""))
     if later == "exact":
         cli(*command)
         assert files("out") == expected
     else:
-        with pytest.raises(SystemExit, match=r"another .*later_power"):
+        with pytest.raises(SystemExit, match=r"another .*turn_power"):
             cli(*command)
 
 

@@ -63,20 +63,25 @@ def test_a_weight_joins_the_prediction_from_the_models_own_projections_and_the_p
         assert weights[head, [0, 3, -8, -1]].min() > weights[head, 4:-8].max()
 
 
-def test_spans_after_the_first_have_flatter_weights_and_trust_the_probes_more():
+def test_a_later_turn_alone_has_flatter_weights_and_trusts_the_probes_more():
     model, spans = tiny_model(), []
     profile = tiny_profile(model)
-    weightings = OutputError(), OutputError(later_power=1), OutputError(by_value=False, later_power=1)
-    weightings += Predicted(profile=profile), Predicted(profile=profile, probes=0, later_probes=0)
+    weightings = OutputError(), OutputError(turn_power=1), OutputError(by_value=False, turn_power=1)
+    weightings += Predicted(profile=profile), Predicted(profile=profile, probes=0, turn_probes=0)
 
     def weighting(states):
         spans.append([one(states).tokens[:, -60:-8] for one in weightings])
         return weightings[0](states)
 
     cache = TriZoneCache(model.config, budget=0.5, weighting=weighting)
-    rdkv.prefill(model, token_ids(90), cache)
+    rdkv.prefill(model, token_ids(200), cache)
+    prompt = spans[-1]
     model(token_ids(600), past_key_values=cache)
-    for span, power, factor in ((spans[0], 1, 16), (spans[-1], 0.5, 256)):
+    turn = spans[-1]
+    model(token_ids(cache.batch.until_due - 1), past_key_values=cache)
+    model(token_ids(1), past_key_values=cache)
+    assert spans[-1] is not turn
+    for span, power, factor in ((prompt, 1, 16), (turn, 0.5, 256), (spans[-1], 1, 16)):
         plus, errors, probes, stream, predictions = span
         torch.testing.assert_close(plus, errors**power)
         torch.testing.assert_close(stream.square(), predictions.square() + factor * probes)

@@ -66,14 +66,14 @@ class OutputError:
     squared: bool = True
     by_value: bool = True
     recent: int = 8
-    later_power: float = 0.5  # of the weights, in each span after a sequence's first
+    turn_power: float = 0.5  # of the weights, in a later turn or chunk
 
     def __post_init__(self) -> None:
         check_count("weighting.window", self.window)
         check_count("weighting.earlier", self.earlier, least=0)
         check_count("weighting.recent", self.recent, least=0)
         check_range("weighting.decay", self.decay, 0, 1, "what a query counts for beside the next one")
-        check_range("weighting.later_power", self.later_power, 0, 1, "the exponent of a later span's weights")
+        check_range("weighting.turn_power", self.turn_power, 0, 1, "the exponent of a later turn's weights")
         check_spread(self.reach, self.share)
         for name in ("squared", "by_value"):
             check_choice(f"weighting.{name}", getattr(self, name), (True, False))
@@ -88,6 +88,6 @@ class OutputError:
         tokens = spread_forward(self.attention(states), states, self.reach, self.share)
         if self.by_value:
             tokens = tokens * states.measure(value_distances)
-        if states.earlier is not None:  # one span's probes say little of the next, and what they evict is gone
-            tokens = tokens**self.later_power
+        if states.is_turn:  # one turn's probes say little of the next, and what they evict is gone
+            tokens = tokens**self.turn_power
         return Weights(protect_newest(tokens, self.recent), states.measure(channel_energies))

@@ -12,6 +12,7 @@ from rdkv.devices import triton_runs_on
 from rdkv.errors import RdkvError
 
 NO_POSITION = -1  # of padding, and of a packed prompt's tokens, whose positions are not stored
+TURN_QUERIES = 128
 
 
 class Memo:
@@ -110,6 +111,11 @@ class LayerStates:
     def fresh(self) -> int:
         """How many of the last tokens are the span's own."""
         return self.keys.shape[1] if self.earlier is None else self.earlier.fresh
+
+    @property
+    def is_turn(self) -> bool:
+        """Whether the span follows others and was read in, as a turn or a chunk is. Generated ones keep few queries."""
+        return self.earlier is not None and self.queries.shape[1] >= TURN_QUERIES
 
     @property
     def present(self) -> Tensor | None:

@@ -43,14 +43,14 @@ class Predicted(Profiled):
     reach: float = 16.0
     share: float = 0.02
     recent: int = 8
-    later_probes: float = 256.0  # in place of `probes`, in each span after a sequence's first
+    turn_probes: float = 256.0  # in place of `probes`, in a later turn or chunk
 
     def __post_init__(self) -> None:
         check_count("weighting.window", self.window)
         check_count("weighting.earlier", self.earlier)
         check_count("weighting.recent", self.recent, least=0)
         check_spread(self.reach, self.share)
-        for name, factor in (("probes", self.probes), ("later_probes", self.later_probes)):
+        for name, factor in (("probes", self.probes), ("turn_probes", self.turn_probes)):
             if factor != 0:
                 check_range(f"weighting.{name}", factor, 0, 1e6, "what the probes count for beside the prediction")
 
@@ -60,7 +60,7 @@ class Predicted(Profiled):
 
     def __call__(self, states: LayerStates) -> Weights:
         squares = states.measure(self.carry).square()
-        factor = self.probes if states.earlier is None else self.later_probes
+        factor = self.turn_probes if states.is_turn else self.probes
         if factor:
             attention = states.measure(probed_ahead, self.window, self.earlier, 1.0, True)
             squares = squares.add(spread_forward(attention, states, self.reach, self.share), alpha=factor)

@@ -61,11 +61,11 @@ def unstated(run: "PreparedRun") -> Record:
 
 
 def _former_options(weighting: Weighting) -> Record:
-    """With these, later spans are weighed as the first is, which is how they were before the options existed."""
+    """With these, turns are weighed as any span is, which is how they were before the options existed."""
     if isinstance(weighting, OutputError):
-        return {"later_power": 1}
+        return {"turn_power": 1}
     if isinstance(weighting, Predicted):
-        return {"later_probes": weighting.probes}
+        return {"turn_probes": weighting.probes}
     return {}
 
 
