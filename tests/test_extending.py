@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import json
 import re
 import runpy
 import shlex
@@ -40,7 +41,7 @@ def test_the_help_lists_every_option_of_every_part_with_its_default():
         defaults = {name: one.default for name, one in parameters.items() if name != "profile"}
         expected = {name: "???" if value is inspect.Parameter.empty else value for name, value in defaults.items()}
         words = listed[f"{file.parent.name}={file.stem}"].removesuffix("no options").split()
-        assert OmegaConf.from_dotlist(words) == OmegaConf.create(expected), file
+        assert OmegaConf.from_dotlist(words) == json.loads(json.dumps(expected)), file  # tuples are typed as lists
 
 
 class LongestKeys:

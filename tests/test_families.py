@@ -223,3 +223,13 @@ def test_the_command_line(cli, kind):
     summary = cli(*options, "methods=[full,rdkv_plus]")
     assert summary["kept"][0] == 1 and 0.2 < summary["kept"][1] <= 0.3
     assert set(summary["compressed_layers"]) == {1}
+
+
+def test_rounding_that_reroutes_experts_does_not_hide_the_rotation():
+    """Beside a sink, a lone token's output depends on its rounded logit, and a router can make much of that."""
+    layers = {"num_hidden_layers": 16, "layer_types": ["full_attention"] * 16}
+    model = family_model("gpt_oss", **layers, initializer_range=0.2, num_local_experts=16, num_experts_per_tok=4)
+    frequencies = model.model.rotary_emb.inv_freq.cpu()
+    model.bfloat16().model.rotary_emb.inv_freq = frequencies.to(DEVICE)
+    for layer in range(16):
+        assert torch.equal(rotation_of(model, layer, 200).frequencies, frequencies)

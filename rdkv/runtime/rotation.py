@@ -32,7 +32,9 @@ class Recorder(AttendingCache):
 
     def attend(self, call: Call) -> Tensor:
         self.states[call.layer.number] = torch.stack([call.keys[:, 0], call.values[:, 0]]).float().cpu()
-        return call.attend_alone()
+        # Every position goes on from the first one's output. Their own differ by rounding, which experts can amplify.
+        output = call.attend_alone()
+        return output[:1].expand_as(output).contiguous()
 
 
 def rotation_of(model: Any, layer: int, length: int) -> Rotation:
