@@ -45,7 +45,9 @@ ruler="bench.lengths=4096 bench.samples=4 bench.new_tokens=64"
 run stream_hidden_360m experiment=rdkv_stream_hidden $ruler
 run stream_seen_360m experiment=rdkv_stream_seen $ruler
 run stream_generation_360m experiment=rdkv_stream_generation bench.samples=3
-run stream_turns_360m experiment=rdkv_stream_turns bench.samples=2
+dtype=float32
+run stream_turns_360m experiment=rdkv_stream_turns bench.samples=4
 
 model=smollm3_3b
+dtype=bfloat16
 run plus_turning_3b experiment=rdkv_plus_turning bench.samples=5

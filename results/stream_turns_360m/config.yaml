@@ -18,6 +18,8 @@ methods:
 - h2o
 - snapkv
 - random
+- method: rdkv_plus
+  budget: 0.25
 budgets: null
 vary: {}
 data_dir: data
@@ -26,7 +28,7 @@ model:
   _target_: rdkv.experiment.models.ModelSource
   tokenizer: null
   random_weights: false
-  dtype: bfloat16
+  dtype: float32
   device: auto
   gpus: null
   config: {}
@@ -86,7 +88,7 @@ bench:
   _target_: rdkv.bench.turns.Turns
   lengths:
   - 5632
-  samples: 2
+  samples: 4
   turns: 8
   asking: null
   questions: 3
@@ -95,10 +97,10 @@ bench:
   new_tokens: 12
 inherited: {}
 resolved:
-  dtype: bfloat16
+  dtype: float32
   backend: torch
   weights: ee2bf227329ed6b1
-  data: d2d02d35a2b7e763
+  data: 930517b56531d875
   data_location: data
   cells:
   - cell: full
@@ -117,7 +119,8 @@ resolved:
     budget: 0.1
     bits: null
     budget_tokens: null
-    weighting: Predicted(probes=16.0 window=32 earlier=96 reach=16.0 share=0.02 recent=8)
+    weighting: Predicted(probes=16.0 window=32 earlier=96 reach=16.0 share=0.02 recent=8
+      turn_probes=256.0)
     distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
     allocator: WaterFilling(widths=(0,2,4,8) key_share=0.5 unit=None scope=model safeguard=0.0
       separate=True bounded=False)
@@ -130,7 +133,7 @@ resolved:
     bits: null
     budget_tokens: null
     weighting: OutputError(window=32 earlier=96 decay=1.0 reach=16.0 share=0.02 squared=True
-      by_value=True recent=8)
+      by_value=True recent=8 turn_power=0.5)
     distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
     allocator: WaterFilling(widths=(0,2,4,8) key_share=0.5 unit=None scope=model safeguard=0.0
       separate=True bounded=False)
@@ -196,6 +199,19 @@ resolved:
       separate=True bounded=False)
     quantizer: MinMax(tail=0)
     later: compress
+  - cell: rdkv_plus budget=0.25
+    method: rdkv_plus
+    variant: ''
+    budget: 0.25
+    bits: null
+    budget_tokens: null
+    weighting: OutputError(window=32 earlier=96 decay=1.0 reach=16.0 share=0.02 squared=True
+      by_value=True recent=8 turn_power=0.5)
+    distortion: Calibrated(form=table source=prompt tokens=512 every=4 power=1)
+    allocator: WaterFilling(widths=(0,2,4,8) key_share=0.5 unit=None scope=model safeguard=0.0
+      separate=True bounded=False)
+    quantizer: MinMax(tail=0)
+    later: compress
   identity:
     prefill_chunk_size: null
     accounting: stored
@@ -206,14 +222,14 @@ resolved:
       weights: 4f53cda18c2baa0c
       commit: a10cc1512eabd3dde888204e902eca88bddb4951
       config: {}
-      dtype: bfloat16
+      dtype: float32
       tokenizer: ce3ad9e08455f62b
     device: cpu
     backend: torch
     bench:
       _name_: Turns
       lengths: 5632
-      samples: 2
+      samples: 4
       turns: 8
       asking: null
       questions: 3
@@ -238,6 +254,7 @@ resolved:
           reach: 16.0
           share: 0.02
           recent: 8
+          turn_probes: 256.0
         distortion:
           _name_: Calibrated
           profile: null
@@ -278,6 +295,7 @@ resolved:
           squared: true
           by_value: true
           recent: 8
+          turn_power: 0.5
         distortion:
           _name_: Calibrated
           profile: null
@@ -432,19 +450,61 @@ resolved:
         quantizer:
           _name_: MinMax
           tail: 0
+      rdkv_plus budget=0.25:
+        budget: 0.25
+        bits: null
+        budget_tokens: null
+        later: compress
+        weighting:
+          _name_: OutputError
+          window: 32
+          earlier: 96
+          decay: 1.0
+          reach: 16.0
+          share: 0.02
+          squared: true
+          by_value: true
+          recent: 8
+          turn_power: 0.5
+        distortion:
+          _name_: Calibrated
+          profile: null
+          form: table
+          source: prompt
+          tokens: 512
+          every: 4
+          power: 1
+        allocator:
+          _name_: WaterFilling
+          widths:
+          - 0
+          - 2
+          - 4
+          - 8
+          key_share: 0.5
+          unit: null
+          scope: model
+          safeguard: 0.0
+          separate: true
+          bounded: false
+        quantizer:
+          _name_: MinMax
+          tail: 0
 environment:
   experiment: rdkv_stream_turns
   arguments:
   - experiment=rdkv_stream_turns
-  - model=smollm2_360m
-  - model.dtype=bfloat16
-  - bench.samples=2
+  - bench.samples=4
+  - shards=2
+  - shard=1
   - out=out/stream_turns_360m
-  commit: a518b058dc57
+  - model=smollm2_360m
+  - model.dtype=float32
+  commit: 4727b1412a2c
   device: cpu (1 threads)
   versions:
-    rdkv: 0.3.0
-    python: 3.15.1
+    rdkv: 0.4.0
+    python: 3.14.8
     torch: 2.16.0
     transformers: 5.27.1
     triton: 3.9.0
