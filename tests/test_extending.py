@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import json
 import re
 import runpy
 import shlex
