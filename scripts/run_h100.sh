@@ -14,6 +14,7 @@ model=llama31_8b
 ours="bench=latency bench.engines=[rdkv]"
 run latency_chunks $ours bench.lengths=131072 methods=[rdkv_stream] prefill_chunk_size=8192
 run latency bench=latency bench.lengths=[4096,32768,131072] bench.batches=[1,max]
+run latency_128k $ours bench.lengths=131072 methods=[rdkv] # latency_0.2.0 is the same under that release
 run latency_plus $ours bench.lengths=[4096,131072] methods=[rdkv,rdkv_plus,rdkv_stream]
 run latency_hidden $ours bench.lengths=32768 methods=[rdkv_plus_hidden] budget=0.0625
 run latency_generation $ours bench.lengths=200 bench.batches=64 bench.new_tokens=1024 budget=1 \

@@ -47,6 +47,8 @@ run stream_seen_360m experiment=rdkv_stream_seen $ruler
 run stream_generation_360m experiment=rdkv_stream_generation bench.samples=3
 dtype=float32
 run stream_turns_360m experiment=rdkv_stream_turns bench.samples=4
+run stream_turns_unflattened_360m bench=turns bench.samples=4 \
+    "methods=[{method:rdkv_stream,budget:0.1,weighting.turn_probes:16},{method:rdkv_plus,budget:0.25,weighting.turn_power:1}]"
 
 model=smollm3_3b
 dtype=bfloat16
