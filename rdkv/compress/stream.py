@@ -12,7 +12,7 @@ from rdkv.compress.output_error import check_spread, protect_newest, spread_forw
 from rdkv.compress.probe import probed_ahead
 from rdkv.compress.profile import Profile, Profiled, peers_of
 from rdkv.compress.states import LayerStates
-from rdkv.compress.weighting import PROTECTED, Weights, channel_energies
+from rdkv.compress.weighting import PROTECTED, Weights, among_first, channel_energies
 from rdkv.errors import check_count, check_range
 
 FIRST_TOKENS = 4  # attention's sinks, which are not fitted
@@ -64,7 +64,7 @@ class Predicted(Profiled):
         if factor:
             attention = states.measure(probed_ahead, self.window, self.earlier, 1.0, True)
             squares = squares.add(spread_forward(attention, states, self.reach, self.share), alpha=factor)
-        is_sink = (states.positions >= 0) & (states.positions < FIRST_TOKENS)
+        is_sink = among_first(states, FIRST_TOKENS)
         tokens = squares.sqrt().masked_fill(is_sink, PROTECTED)
         return Weights(protect_newest(tokens, self.recent), states.measure(channel_energies))
 
